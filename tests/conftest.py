@@ -1,0 +1,34 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny; parallelism comes from pytest-xdist
+
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved("llava")` is the folder of a tiny random model of that family, with its processor."""
+    folders = {}
+
+    def get(family, **options):
+        key = (family, repr(options))
+        if key not in folders:
+            folders[key] = str(tmp_path_factory.mktemp(family))
+            for part in tiny.build(family, **options):
+                part.save_pretrained(folders[key])
+        return folders[key]
+
+    return get
+
+
+@pytest.fixture
+def photos(tmp_path):
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for index, image in enumerate(tiny.images(6)):
+        image.save(folder / f"{index}.png")
+    return folder

@@ -1,0 +1,85 @@
+"""Reading JSON with errors that name the line, and writing so that a kill never leaves half a file."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each object with its line number."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {number}: expected one JSON object a line ({error.msg}).") from error
+        if not isinstance(row, dict):
+            raise ValueError(f"{path}, line {number}: expected one JSON object a line, found {type(row).__name__}.")
+        yield number, row
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` when the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    yield scratch
+    scratch.replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} already holds files. Choose another output_dir, or remove it.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `folder`, which must be absent or empty, when the block succeeds."""
+    require_empty(folder)
+    parent = folder.resolve().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
+        yield Path(scratch)
+        move_files(Path(scratch), folder)
+
+
+def move_files(source: Path, target: Path) -> list[str]:
+    """Move a tree's files under `target`, and return their relative names."""
+    names = [path.relative_to(source) for path in source.rglob("*") if path.is_file()]
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source / name, target / name)
+    return [name.as_posix() for name in names]
+
+
+def unused_folder(name: str) -> Path:
+    """`name`, or `name-2`, `name-3`... when that is taken."""
+    folder, number = Path(name), 1
+    while folder.exists():
+        number += 1
+        folder = Path(f"{name}-{number}")
+    return folder
