@@ -1,0 +1,111 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tests import tiny
+from trl_adpo.images import to_picture
+from trl_adpo.models import load_model, load_vlm, wrap
+
+FAMILIES = tiny.TRAINABLE + tiny.BLIPS
+PROMPTS = ["what is this ?", "is this a red cat on the grass ?", "what ?", "a dog ?"]
+
+
+def stock_inputs(processor, image, prompt):
+    if processor.chat_template is None:
+        return processor(images=[image], text=[prompt], return_tensors="pt")
+    content = [{"type": "image", "image": image}, {"type": "text", "text": prompt}]
+    return processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_mixed_batch_generates_and_scores_as_stock_transformers_does_row_by_row(saved, family):
+    vlm, images = load_vlm(saved(family)), tiny.images(4)
+    views = vlm.view([to_picture(image) for image in images], PROMPTS)
+    answers = vlm.generate(views, 5)
+    scores = vlm.score(views, [answer[: 2 + row] for row, answer in enumerate(answers)])
+
+    for row, (image, prompt) in enumerate(zip(images, PROMPTS, strict=True)):
+        inputs = stock_inputs(vlm.processor, image, prompt)
+        inputs.pop("labels", None)
+        stock = vlm.model.generate(
+            **inputs,
+            max_new_tokens=5,
+            do_sample=False,
+            suppress_tokens=vlm.placeholder_ids,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        ids = stock.sequences[0, -len(stock.logits) :]
+        assert answers[row] == ids.tolist()
+        expected = torch.cat(stock.logits).log_softmax(-1).gather(1, ids[:, None])[: 2 + row, 0]
+        torch.testing.assert_close(scores.log_probs[row, : len(expected)], expected, atol=2e-4, rtol=0)
+        assert not scores.log_probs[row, len(expected) :].any()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float_pictures_give_the_8_bit_features_and_a_gradient(saved, family):
+    vlm = load_vlm(saved(family))
+    pictures = [to_picture(image) for image in tiny.images(4)]
+    floats = [picture.float().requires_grad_() for picture in pictures]
+    views = vlm.view(floats, PROMPTS)
+    for view, exact in zip(views, vlm.view(pictures, PROMPTS), strict=True):
+        assert torch.equal(view.features, exact.features)
+    gradients = torch.autograd.grad(views[2].features.square().sum(), floats, materialize_grads=True)
+    assert [bool(gradient.any()) for gradient in gradients] == [False, False, True, False]
+
+
+def test_padding_to_a_square_keeps_its_colour(saved):
+    vlm, image = load_vlm(saved("llava", do_pad=True)), tiny.images(3)[2]
+    ours = vlm.preprocess([to_picture(image).float().requires_grad_()], vlm.device)["pixel_values"]
+    assert torch.equal(ours, vlm.processor.image_processor(image, return_tensors="pt")["pixel_values"])
+
+
+def test_an_image_token_is_never_generated(saved):
+    vlm = load_vlm(saved("llava"))
+    favour = torch.zeros(vlm.config.text_config.vocab_size)
+    favour[vlm.config.image_token_id] = 100
+    vlm.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + favour)
+    (answer,) = vlm.generate(vlm.view([to_picture(tiny.images(1)[0])], ["what ?"]), 3)
+    assert vlm.config.image_token_id not in answer
+
+
+@pytest.mark.parametrize("family", ["llava", "paligemma"])
+def test_a_given_answer_ends_with_one_end_token(saved, family):
+    chat = load_vlm(saved(family)).chat
+    assert chat.tokenizer.convert_ids_to_tokens(chat.answer_ids("what ?", "a <image> cat")) == ["a", "cat", "</s>"]
+
+
+def test_a_template_without_an_end_token_still_gets_one(saved):
+    chat = load_vlm(saved("llava")).chat
+    chat.processor.chat_template = chat.processor.chat_template.replace("</s>", " ")
+    assert chat.tokenizer.convert_ids_to_tokens(chat.answer_ids("what ?", "a cat")) == ["a", "cat", "</s>"]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "<image>\nwhat ?",
+        [{"role": "user", "content": "what ?"}],
+        [{"role": "user", "content": [{"type": "image", "text": None}, {"type": "text", "text": "what ?"}]}],
+    ],
+)
+def test_prompt_spellings_agree(saved, prompt):
+    chat, picture = load_vlm(saved("llava")).chat, to_picture(tiny.images(1)[0])
+    assert torch.equal(
+        chat.prompt_inputs(prompt, picture)["input_ids"], chat.prompt_inputs("what ?", picture)["input_ids"]
+    )
+
+
+def test_a_text_only_model_is_refused(tmp_path):
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**tiny.VISION, vocab_size=8))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="text-only"):
+        load_model(str(tmp_path))
+    with pytest.raises(ValueError, match="text-only"):
+        wrap(model, tiny.tokenizer())

@@ -1,0 +1,19 @@
+"""A vision-language model as pixels -> features -> answers and log-probabilities. All per-family knowledge."""
+
+from .chat import Prompt
+from .encoders import ContrastiveEncoder, load_encoder
+from .loading import load_model, load_processor, load_vlm, wrap
+from .vlm import Scores, View, VisionLanguageModel
+
+__all__ = [
+    "ContrastiveEncoder",
+    "Prompt",
+    "Scores",
+    "View",
+    "VisionLanguageModel",
+    "load_encoder",
+    "load_model",
+    "load_processor",
+    "load_vlm",
+    "wrap",
+]

@@ -1,0 +1,111 @@
+"""Prompts and answers as the tokens that a model's chat template gives them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+Prompt = str | list[dict[str, Any]]  # plain text, or TRL's list of messages
+
+# What a processor returns besides the pixels, and the language model's side needs.
+TOKEN_INPUTS = ("input_ids", "token_type_ids", "mm_token_type_ids")
+ROW_INPUTS = ("image_grid_thw", "qformer_input_ids")
+_CACHED_PROMPTS = 256
+
+
+def text_of(answer: Prompt) -> str:
+    """An answer's text, whether it was given plain or as messages."""
+    if isinstance(answer, str):
+        return answer
+    return "".join(part["text"] for part in _parts(answer[-1]["content"]) if part["type"] == "text")
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    # Arrow gives every part every key, and some templates look only at which keys exist.
+    return [{"type": "text", "text": part["text"]} if part["type"] == "text" else {"type": "image"} for part in content]
+
+
+class Chat:
+    def __init__(self, processor: Any, stop_ids: Iterable[int], placeholder_ids: Iterable[int]) -> None:
+        self.processor = processor
+        self.tokenizer = processor.tokenizer
+        self.stop_ids = list(stop_ids)
+        marks = self.tokenizer.convert_ids_to_tokens(list(placeholder_ids))
+        marks += [getattr(processor, name, None) for name in ("image_token", "video_token")]
+        self._placeholders = {str(mark) for mark in marks if mark}
+        self._cache: OrderedDict[tuple[str, int, int], dict[str, Tensor]] = OrderedDict()
+
+    def prompt_inputs(self, prompt: Prompt, picture: Tensor) -> dict[str, Tensor]:
+        """One row's unpadded inputs, less the pixels. They depend on the picture's size alone."""
+        key = (repr(prompt), picture.shape[1], picture.shape[2])
+        if key not in self._cache:
+            text = self._render(prompt)
+            bos = self.tokenizer.bos_token
+            inputs = self.processor(
+                text=[text],
+                images=[[picture.detach().byte().cpu()]],
+                return_tensors="pt",
+                input_data_format="channels_first",
+                **({"add_special_tokens": False} if bos and text.startswith(bos) else {}),
+            )
+            self._cache[key] = {name: inputs[name][0] for name in TOKEN_INPUTS + ROW_INPUTS if name in inputs}
+            if len(self._cache) > _CACHED_PROMPTS:
+                self._cache.popitem(last=False)
+        return self._cache[key]
+
+    def answer_ids(self, prompt: Prompt, answer: str) -> list[int]:
+        """A given answer as the template writes it, with an end token even where the template has none."""
+        answer = self._without_placeholders(answer)
+        if self.processor.chat_template is None:
+            ids = self._tokenize(answer)
+        else:
+            # Tokenised in context, because a leading space changes the first token.
+            head, whole = self._render(prompt), self._render(prompt, answer)
+            ids = self._tokenize(whole)
+            start = shared_length(self._tokenize(head), ids)
+            ids = ids[start:] if set(ids[start:]) & set(self.stop_ids) else self._tokenize(whole.rstrip())[start:]
+        return ids if set(ids) & set(self.stop_ids) else [*ids, self.stop_ids[0]]
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    def _without_placeholders(self, text: str) -> str:
+        # LLaVA-style data marks the picture's place in the text. The template adds the real mark.
+        while marks := [mark for mark in self._placeholders if mark in text]:
+            text = text.replace(marks[0], "").strip()
+        return text
+
+    def _render(self, prompt: Prompt, answer: str | None = None) -> str:
+        if self.processor.chat_template is None:
+            # BLIP's processors add their own image tokens.
+            mark = "" if hasattr(self.processor, "num_query_tokens") else str(self.processor.image_token)
+            return mark + self._without_placeholders(text_of(prompt))
+        messages: list[dict[str, Any]] = [
+            {"role": message["role"], "content": _parts(message["content"])}
+            for message in ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        ]
+        parts = [part for message in messages for part in message["content"]]
+        for part in parts:
+            if part["type"] == "text":
+                part["text"] = self._without_placeholders(part["text"])
+        places = sum(part["type"] == "image" for part in parts)
+        users = [message for message in messages if message["role"] == "user"]
+        if places > 1 or not users:
+            raise ValueError(f"A prompt needs a user message and has room for one image. Found {prompt!r}.")
+        if not places:
+            users[0]["content"].insert(0, {"type": "image"})
+        if answer is not None:
+            messages.append({"role": "assistant", "content": _parts(answer)})
+        return self.processor.apply_chat_template(messages, add_generation_prompt=answer is None, tokenize=False)
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two sequences share at their start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

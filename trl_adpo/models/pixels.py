@@ -1,0 +1,40 @@
+"""A model's own image preprocessing, with a gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Preprocessor:
+    """Turns pictures into the model's image inputs.
+
+    The values always come from the stock 8-bit path, whose resizing rounds and clips where the float path does not.
+    Float pictures, which must hold whole levels, borrow the float path's gradient.
+    """
+
+    def __init__(self, image_processor: Any, nested: bool = False, **kwargs: Any) -> None:
+        if getattr(image_processor, "backend", None) != "torchvision":
+            raise ValueError(
+                f"{type(image_processor).__name__} has no gradient. Load the processor with `backend='torchvision'`."
+            )
+        self.image_processor = image_processor
+        self.nested = nested
+        self.kwargs = {**kwargs, "return_tensors": "pt", "input_data_format": "channels_first"}
+        self.kwargs.pop("data_format", None)
+        # On one tile, Idefics3 enlarges to 2048 px and shrinks back. The gradient can skip that costly detour.
+        single_tile = getattr(image_processor, "do_image_splitting", None) is False
+        self.gradient_kwargs = {**self.kwargs, **({"do_resize": False} if single_tile else {})}
+
+    def __call__(self, pictures: Sequence[Tensor], device: torch.device) -> dict[str, Any]:
+        with torch.autocast(device.type, enabled=False):
+            inputs = self._run([picture.detach().byte() for picture in pictures], self.kwargs)
+            if torch.is_grad_enabled() and pictures[0].requires_grad:
+                smooth = self._run(pictures, self.gradient_kwargs)["pixel_values"]
+                inputs["pixel_values"] = inputs["pixel_values"] + (smooth - smooth.detach())
+        return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+
+    def _run(self, pictures: Sequence[Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
+        images = [[picture] for picture in pictures] if self.nested else list(pictures)
+        return dict(self.image_processor(images, **kwargs))

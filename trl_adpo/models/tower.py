@@ -1,0 +1,42 @@
+"""Finding a model's vision tower, and telling it from the projector that some families keep inside it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+_PROJECTORS = ("merger.", "deepstack_merger_list.")  # Qwen's; their shape follows the language model
+
+
+def find_tower(model: Any) -> Any:
+    tower = model.get_encoder(modality="image") if hasattr(model, "get_encoder") else model
+    if tower is model:
+        raise ValueError(
+            f"{type(model).__name__} has no vision tower. A vision-language model is needed, not a text-only one."
+        )
+    return tower
+
+
+def tower_prefix(model: Any) -> str:
+    """The tower's path in the model, such as `model.vision_tower.`."""
+    tower = find_tower(model)
+    return next(name for name, module in model.named_modules() if module is tower) + "."
+
+
+def is_projector(name: str) -> bool:
+    return name.startswith(_PROJECTORS)
+
+
+def tower_parameters(tower: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in tower.named_parameters() if not is_projector(name)}
+
+
+@contextmanager
+def swapped_tower(model: Any, tower: nn.Module) -> Iterator[None]:
+    own = find_tower(model)
+    model.set_encoder(tower, modality="image")
+    try:
+        yield
+    finally:
+        model.set_encoder(own, modality="image")

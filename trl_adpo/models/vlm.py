@@ -1,0 +1,241 @@
+"""The one mechanism that serves every family: encode pictures once, then generate or score from the features."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from .chat import TOKEN_INPUTS, Chat, Prompt
+from .pixels import Preprocessor
+from .tower import find_tower
+
+_STACKED_FEATURES = ("paligemma", "gemma3", "internvl")  # these take one tensor; the others a list, one a picture
+
+
+@dataclass(frozen=True)
+class View:
+    """A prompt with what the language model receives of its picture."""
+
+    inputs: dict[str, Tensor]
+    features: Tensor  # (levels, tokens, width). Levels after the first are Qwen3's deepstack features.
+
+    def detach(self) -> "View":
+        return View(self.inputs, self.features.detach())
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each answer position's prediction, padded on the right. `log_probs` is zero in the padding."""
+
+    log_probs: Tensor
+    mask: Tensor
+    ids: Tensor
+    logits: Tensor
+
+
+class VisionLanguageModel:
+    """Wraps a transformers model and its processor."""
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.processor = processor
+        find_tower(self.model)
+        if not hasattr(processor, "image_processor"):
+            raise ValueError(f"A processor with an image processor is needed, not {type(processor).__name__}.")
+        if getattr(processor, "patch_size", 0) is None:
+            raise ValueError(
+                "This LLaVA processor has no `patch_size`, so it cannot count image tokens. Use a newer one."
+            )
+        if "mm_encoder_outputs" not in inspect.signature(type(self.model).forward).parameters:
+            raise ValueError(f"{type(self.model).__name__} is not supported: it does not accept encoded images.")
+        for part in self.model.modules():
+            # On some CPUs, bitsandbytes repacks 4-bit weights at the first inference, for a kernel with no gradient.
+            if getattr(part, "support_avx512bf16_for_cpu", False):
+                part.support_avx512bf16_for_cpu = False
+        self.config = self.model.config
+        self.autocast_dtype: torch.dtype | None = None
+        nested = hasattr(processor.image_processor, "do_image_splitting") or self.config.model_type == "llava_onevision"
+        self.preprocess = Preprocessor(processor.image_processor, nested, **getattr(processor, "images_kwargs", {}))
+
+        ends = self.model.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), processor.tokenizer.eos_token_id]
+        stop_ids = [token for token in dict.fromkeys(ends) if token is not None]
+        if not stop_ids:
+            raise ValueError("Neither the tokenizer nor the generation config names an end token.")
+        marks = (getattr(self.config, name, None) for name in ("image_token_id", "video_token_id"))
+        self.placeholder_ids = [token for token in marks if token is not None and token < len(processor.tokenizer)]
+        self.chat = Chat(processor, stop_ids, self.placeholder_ids)
+        self.pad_id = processor.tokenizer.pad_token_id
+        if self.pad_id is None:
+            self.pad_id = stop_ids[0]
+
+    @property
+    def tower(self) -> Any:
+        return self.model.get_encoder(modality="image")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.tower.parameters()).device
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # A float32 tower under a half-precision language model needs casts even when none was asked for.
+        frozen = self.model.get_input_embeddings().weight.dtype
+        mixed = frozen != torch.float32 and any(weight.dtype != frozen for weight in self.tower.parameters())
+        dtype = self.autocast_dtype or (frozen if mixed else None)
+        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+
+    def view(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[View]:
+        """Encode a batch of pictures of any sizes. Differentiable in the weights and in float pictures."""
+        inputs = [self.chat.prompt_inputs(prompt, picture) for prompt, picture in zip(prompts, pictures, strict=True)]
+        output = self._encode(pictures, **self._encoder_inputs(inputs))
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
+        features = torch.stack([_rows(level) for level in levels])
+        counts = [int((row["input_ids"] == self.config.image_token_id).sum()) for row in inputs]
+        if sum(counts) != features.shape[1]:
+            raise ValueError(
+                f"The processor wrote {sum(counts)} image tokens but the model made {features.shape[1]} features. "
+                "Use the processor that belongs to this model."
+            )
+        return [View(*pair) for pair in zip(inputs, features.split(counts, dim=1), strict=True)]
+
+    def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The tower's patch tokens at the layer that the model reads, and its last layer, tiles side by side."""
+        output = self._encode(pictures)
+        layer = getattr(self.config, "vision_feature_layer", None)
+        if layer is None or not output.hidden_states:
+            return output.last_hidden_state, output.last_hidden_state
+        layers = layer if isinstance(layer, list) else [layer]
+        tokens = torch.cat([output.hidden_states[index] for index in layers], dim=-1)
+        has_class_token = self.config.vision_feature_select_strategy == "default"
+        return tokens[:, int(has_class_token) :], output.last_hidden_state
+
+    def token_grid(self, picture: Tensor) -> Tensor:
+        """The tokens of the whole picture, as `(rows, columns, width)`."""
+        if hasattr(self.tower, "spatial_merge_size"):  # Qwen's tokens are in reading order only after merging
+            (view,) = self.view([picture], ["?"])
+            return view.features[0].unflatten(
+                0, (view.inputs["image_grid_thw"][1:] // self.tower.spatial_merge_size).tolist()
+            )
+        overview = self.tower_states([picture])[0][0 if self.config.model_type.startswith("llava") else -1]
+        side = math.isqrt(len(overview))
+        return overview[-side * side :].unflatten(0, (side, side))
+
+    @torch.no_grad()
+    def generate(self, views: Sequence[View], max_new_tokens: int) -> list[list[int]]:
+        """Greedy answers, each with its end token if it reached one."""
+        if not views:
+            return []
+        with self.autocast():
+            rows = self._generate(
+                views,
+                max_new_tokens=max_new_tokens,
+                do_sample=False,
+                num_beams=1,
+                use_cache=True,
+                synced_gpus=False,  # sharded weights are gathered first, so ranks need not keep in step
+                return_dict_in_generate=False,
+                eos_token_id=self.chat.stop_ids,
+                pad_token_id=self.pad_id,
+                suppress_tokens=[*(self.model.generation_config.suppress_tokens or []), *self.placeholder_ids],
+            ).tolist()
+        stops = set(self.chat.stop_ids)
+        return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), None)] for row in rows]
+
+    def score(self, views: Sequence[View], answers: Sequence[list[int]]) -> Scores:
+        """Log-probabilities of the answers' tokens. Only answer positions reach the output layer."""
+        rows = [torch.tensor(answer, dtype=torch.long) for answer in answers]
+        ids = pad_sequence(rows, batch_first=True).to(self.device)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
+        with self.autocast():
+            logits = self._answer_logits(views, rows, mask).float().to(self.device)
+        log_probs = logits.log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1)
+        return Scores(log_probs.masked_fill(mask == 0, 0), mask, ids, logits)
+
+    @torch.no_grad()
+    def answer(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
+        return [self.chat.decode(ids) for ids in self.generate(self.view(pictures, prompts), max_new_tokens)]
+
+    @cached_property
+    def _encoder_arguments(self) -> set[str]:
+        return set(inspect.signature(self._encoder.get_image_features).parameters)
+
+    @property
+    def _encoder(self) -> Any:
+        return self.model.base_model
+
+    def _encoder_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return {}
+
+    def _pixel_inputs(self, pictures: Sequence[Tensor]) -> dict[str, Any]:
+        inputs = self.preprocess(pictures, self.device)
+        inputs["pixel_values"] = inputs["pixel_values"].to(self.tower.dtype)
+        return {name: value for name, value in inputs.items() if name in self._encoder_arguments}
+
+    def _encode(self, pictures: Sequence[Tensor], **inputs: Tensor) -> Any:
+        pixels = self._pixel_inputs(pictures)
+        with self.autocast():
+            return self._encoder.get_image_features(**pixels, **inputs, return_dict=True)
+
+    def _generate(self, views: Sequence[View], **settings: Any) -> Tensor:
+        batch = self._batch(views)
+        output = self.model.generate(**batch, mm_encoder_outputs=self._encoded(views), **settings)
+        return output[:, batch["input_ids"].shape[1] :]
+
+    def _answer_logits(self, views: Sequence[View], answers: Sequence[Tensor], mask: Tensor) -> Tensor:
+        # Not through __call__: in training this runs inside the model's own call, whose hooks have fired already.
+        return self.model.forward(
+            **self._batch(views, answers),
+            mm_encoder_outputs=self._encoded(views),
+            logits_to_keep=self._answer_positions(views, mask),
+            use_cache=False,
+        ).logits
+
+    def _answer_positions(self, views: Sequence[View], mask: Tensor) -> Tensor:
+        last_prompt_token = torch.tensor([len(view.inputs["input_ids"]) - 1 for view in views], device=mask.device)
+        return last_prompt_token[:, None] + torch.arange(mask.shape[1], device=mask.device) * mask
+
+    def _batch(self, views: Sequence[View], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
+        """Prompts padded on the left to generate from, or followed by answers and padded on the right to score."""
+        rows = []
+        for index, view in enumerate(views):
+            row = {name: view.inputs[name] for name in TOKEN_INPUTS if name in view.inputs}
+            if answers is not None:
+                # PaliGemma attends both ways within type 0, so its answer must be type 1. Elsewhere 1 marks an image.
+                kinds = torch.full_like(answers[index], self.config.model_type == "paligemma")
+                row = {
+                    name: torch.cat([ids, answers[index] if name == "input_ids" else kinds])
+                    for name, ids in row.items()
+                }
+            rows.append({**row, "attention_mask": torch.ones_like(row["input_ids"])})
+        batch = {
+            name: pad_sequence(
+                [row[name] for row in rows],
+                batch_first=True,
+                padding_value=self.pad_id if name == "input_ids" else 0,
+                padding_side="left" if answers is None else "right",
+            )
+            for name in rows[0]
+        }
+        if "image_grid_thw" in views[0].inputs:  # Qwen's positions depend on it
+            batch["image_grid_thw"] = torch.stack([view.inputs["image_grid_thw"] for view in views])
+        return {name: value.to(self.device) for name, value in batch.items()}
+
+    def _encoded(self, views: Sequence[View]) -> dict[str, Any]:
+        first, *deeper = ([view.features[level] for view in views] for level in range(len(views[0].features)))
+        stacked = self.config.model_type in _STACKED_FEATURES
+        output = BaseModelOutputWithPooling(pooler_output=torch.cat(first)[None] if stacked else first)
+        output["deepstack_features"] = deeper
+        return {"image": output}
+
+
+def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
+    parts = [features] if isinstance(features, Tensor) else features
+    return torch.cat([part.flatten(0, -2) for part in parts])
