@@ -1,0 +1,18 @@
+"""An attack is a search applied to an objective. Nothing here knows of training or of files."""
+
+from .budget import PixelFraction, check_epsilon, seed_for
+from .catalogue import ATTACKS, Attack
+from .searches import Found, Objective, apgd, noise, pgd
+
+__all__ = [
+    "ATTACKS",
+    "Attack",
+    "Found",
+    "Objective",
+    "PixelFraction",
+    "apgd",
+    "check_epsilon",
+    "noise",
+    "pgd",
+    "seed_for",
+]
