@@ -1,0 +1,125 @@
+"""A tower from any place that holds one, and the checks that two towers are the same one."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoModel
+
+from ..models import load_encoder
+from ..models.encoders import is_open_clip
+from ..models.loading import is_vlm, load_config
+from . import open_clip_format
+from .artefact import FINGERPRINT, FOLDER, RECORD, WEIGHTS, HardenedTower, differing, fingerprint
+from .stored import StoredModel, config_of
+
+# Settings that change what a tower computes. Most of them leave its shapes alone.
+_MUST_MATCH = {
+    "image_size": "resolution",
+    "patch_size": "patch size",
+    "hidden_act": "activation",
+    "num_attention_heads": "number of attention heads",
+    "num_heads": "number of attention heads",
+    "layer_norm_eps": "layer norm epsilon",
+    "window_size": "attention window",
+}
+
+
+def read_hardened(encoder: str, original: str | None) -> HardenedTower:
+    """The tower with its fingerprint, which comes from its own record or else from `original`."""
+    tower = _read(encoder)
+    if original is None:
+        if not tower.config:
+            raise ValueError(f"{encoder} holds weights only. Name the tower that it was trained from in `original`.")
+        return tower
+    source = _read(original)
+    require_same_design(tower.config, _shapes(tower.weights), source.config, _shapes(source.weights), original)
+    if tower.fingerprint is not None:
+        require_same_weights(tower.fingerprint, source.weights, original)
+    return replace(
+        tower, config=tower.config or source.config, fingerprint=tower.fingerprint or fingerprint(source.weights)
+    )
+
+
+def require_same_design(
+    ours: Mapping[str, Any],
+    our_shapes: Mapping[str, torch.Size],
+    theirs: Mapping[str, Any],
+    their_shapes: Mapping[str, torch.Size],
+    name: str,
+) -> None:
+    for key, meaning in _MUST_MATCH.items():
+        if key in ours and key in theirs and ours[key] != theirs[key]:
+            raise ValueError(
+                f"The {meaning} differs: the hardened tower has {key}={ours[key]}, and {name} has {theirs[key]}."
+            )
+    shared = [key for key in their_shapes if key in our_shapes]
+    if not shared:
+        raise ValueError(f"{name} has a different tower: it shares no weight with the hardened one.")
+    for key in shared:
+        if our_shapes[key] != their_shapes[key]:
+            kind = "resolution" if "position" in key and our_shapes[key][-1] == their_shapes[key][-1] else "tower"
+            raise ValueError(
+                f"{name} has a different {kind}: its {key} is {tuple(their_shapes[key])}, not {tuple(our_shapes[key])}."
+            )
+
+
+def require_same_weights(original: Mapping[str, Tensor], weights: Mapping[str, Tensor], name: str) -> None:
+    if changed := differing(original, fingerprint(weights)):
+        raise ValueError(
+            f"{name} has a different tower from the one that was hardened: {len(changed)} of {len(original)} tensors "
+            f"differ, such as {changed[0]}. It may be fine-tuned, or hardened already."
+        )
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+def _read(name: str) -> HardenedTower:
+    if Path(name).is_file():
+        return HardenedTower(open_clip_format.from_open_clip(_read_state(Path(name))), {})
+    record = _find_record(name)
+    if record is not None and record.weights:
+        return record
+    if is_open_clip(name):
+        visual = load_encoder(name).model.visual
+        weights, config = open_clip_format.from_open_clip(visual.state_dict()), open_clip_format.tower_config(visual)
+    elif Path(name, "adapter_config.json").is_file():
+        raise ValueError(f"{name} holds a LoRA adapter. Use the folder that `save_model` wrote, which has it merged.")
+    elif is_vlm(load_config(name)):
+        stored = StoredModel(name)
+        weights, config = stored.tower_weights(), stored.tower_config
+    else:
+        model = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+        tower = getattr(model, "vision_model", model)
+        weights, config = {key: weight.detach() for key, weight in tower.named_parameters()}, config_of(tower)
+    return HardenedTower(weights, config) if record is None else replace(record, weights=weights, config=config)
+
+
+def _find_record(name: str) -> HardenedTower | None:
+    folder = Path(name)
+    if not folder.exists():
+        if is_open_clip(name):
+            return None
+        if folder.is_absolute() or name.startswith(".") or name.count("/") != 1:
+            raise FileNotFoundError(f"There is no tower or model at {name}.")
+        wanted = [prefix + file for prefix in ("", f"{FOLDER}/") for file in (RECORD, WEIGHTS, FINGERPRINT)]
+        folder = Path(snapshot_download(name, allow_patterns=wanted))
+    return next((HardenedTower.load(place) for place in (folder, folder / FOLDER) if (place / RECORD).is_file()), None)
+
+
+def _read_state(path: Path) -> dict[str, Tensor]:
+    try:
+        # A named .pt file is read as tensors only, so it can run no code.
+        state: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise ValueError(f"{path} is not a file of plain tensors: {str(error).splitlines()[0]}") from error
+    return state.get("state_dict", state)
