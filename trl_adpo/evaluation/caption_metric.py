@@ -1,0 +1,76 @@
+"""CIDEr-D (Vedantam et al., 2015), with the Penn Treebank tokens that the COCO scorer gets from Java."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+Gram = tuple[str, ...]
+
+_ORDERS = (1, 2, 3, 4)
+_LENGTH_SIGMA = 6
+_PLAIN = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": " -- ", "\u2014": " -- "})
+_BRACKETS = dict(zip("()[]{}", ("-lrb-", "-rrb-", "-lsb-", "-rsb-", "-lcb-", "-rcb-"), strict=True))
+_FUSED = re.compile(r"\b(?:(can)(not)|(gon|wan)(na)|(got)(ta))\b")
+_CLITIC = re.compile(r"(?<=\w)(n't|'s|'re|'ve|'ll|'d|'m)\b")
+_TOKEN = re.compile(
+    r"""
+    (?:[a-z]\.){2,}                                     # u.s.
+    | (?:mr|mrs|ms|dr|st|jr|sr|mt|ave|blvd|rd|vs|etc|inc|co|ltd|ft)\.(?!\w)
+    | [a-z]\.(?=\ +\w)                                  # an initial
+    | n't | '(?:s|re|ve|ll|d|m|em|\d0s)\b | 'n'
+    | \d+(?:[.,:]\d+)+(?:-\w+)*                         # 3.5, 1,000, 12:30
+    | [dlo]'\w{2,}                                      # o'clock
+    | [@\#][a-z]\w*
+    | \w+(?:[-/&]\w+|\.[a-z]\w*)*
+    | [!?]{2,} | \*+
+    | [^\w\s.,;:?!'"`\u2026-]                           # the marks that the scorer keeps
+    """,
+    re.VERBOSE,
+)
+
+
+def tokenize(text: str) -> list[str]:
+    text = _CLITIC.sub(r" \1", text.lower().translate(_PLAIN))
+    text = _FUSED.sub(lambda match: " ".join(filter(None, match.groups())), text)
+    return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text)]
+
+
+def _grams(text: str) -> list[Counter[Gram]]:
+    tokens = tokenize(text)
+    return [Counter(tuple(tokens[at : at + order]) for at in range(len(tokens) - order + 1)) for order in _ORDERS]
+
+
+class CiderD:
+    """Scores captions one by one, with word weights taken from a fixed set of photos' references."""
+
+    def __init__(self, corpus: Iterable[Sequence[str]]) -> None:
+        self._photos_with: Counter[Gram] = Counter()
+        self._photos = 0
+        for references in corpus:
+            self._photos_with.update({gram for text in references for grams in _grams(text) for gram in grams})
+            self._photos += 1
+
+    def __call__(self, answer: str, references: Sequence[str]) -> float:
+        said = _grams(answer)
+        total = 0.0
+        for reference in map(_grams, references):
+            gap = said[1].total() - reference[1].total()  # the official scorer measures length in pairs of words
+            similarity = sum(self._similarity(*pair) for pair in zip(said, reference, strict=True)) / len(_ORDERS)
+            total += similarity * math.exp(-(gap**2) / (2 * _LENGTH_SIGMA**2))
+        return 1000 * total / len(references)
+
+    def _similarity(self, said: Counter[Gram], reference: Counter[Gram]) -> float:
+        ours, theirs = self._weights(said), self._weights(reference)
+        clipped = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in ours.items() if gram in theirs)
+        return clipped / (math.hypot(*ours.values()) * math.hypot(*theirs.values())) if clipped else 0.0
+
+    def _weights(self, grams: Counter[Gram]) -> dict[Gram, float]:
+        return {gram: count * math.log(self._photos / max(self._photos_with[gram], 1)) for gram, count in grams.items()}
+
+
+def cider(answers: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    """One CIDEr-D score a photo, on the papers' scale (x100). Words are weighted by these photos' references."""
+    if len(answers) != len(references) or any(isinstance(texts, str) or not texts for texts in references):
+        raise ValueError("`references` must hold one non-empty list of captions for each answer.")
+    return list(map(CiderD(references), answers, references))

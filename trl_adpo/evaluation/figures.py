@@ -1,0 +1,74 @@
+"""The report's pictures and plots."""
+
+import io
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from ..images import to_image
+
+_COLOURS = colormaps["tab10"]
+_SIDE = 256
+
+
+def curve(results: dict[str, Any]) -> Image.Image | None:
+    """Score against epsilon: a colour a model, a marker an attack."""
+    attacks = list(dict.fromkeys(row["attack"] for row in results["scores"] if row["epsilon"] is not None))
+    if not attacks:
+        return None
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for number, model in enumerate(results["models"]):
+        clean, *rows = (row for row in results["scores"] if row["model"] == model["label"])
+        for attack, marker in zip(attacks, cycle(".os^vDPX*"), strict=False):
+            line = [clean, *(row for row in rows if row["attack"] == attack)]
+            levels, colour = [round(255 * (row["epsilon"] or 0)) for row in line], _COLOURS(number % 10)
+            style = ":" if attack == "noise" else "-"
+            label = f" {model['label']}, {attack}"  # matplotlib hides a label that starts with an underscore
+            axes.plot(levels, [row["score"] for row in line], style, marker=marker, color=colour, label=label)
+            if attack != "noise":
+                lower, upper = np.array([row["interval"] for row in line]).T
+                axes.fill_between(levels, lower, upper, color=colour, alpha=0.1, lw=0)
+            axes.set_xticks(levels)
+    axes.set(xlabel="Epsilon (levels of 255)", ylabel=results["metric"])
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in figure.legend(loc="outside right upper", frameon=False).get_texts():
+        text.set_parse_math(False)
+    return _rendered(figure, 150)
+
+
+def tsne(points: list[list[list[float]]]) -> Image.Image:
+    figure = Figure(figsize=(2.4, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for own, label, colour in zip(points, ("clean", "attacked"), ("tab:blue", "tab:red"), strict=True):
+        x, y = np.array(own).T
+        axes.scatter(x, y, s=14 if len(own) < 64 else 5, color=colour, label=label, alpha=0.7, lw=0)
+    axes.set_axis_off()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9, handletextpad=0)
+    return _rendered(figure, 130)
+
+
+def cluster_map(labels: list[list[int]]) -> Image.Image:
+    return Image.fromarray(_COLOURS(np.array(labels), bytes=True)[..., :3])
+
+
+def difference(clean: Tensor, attacked: Tensor) -> tuple[Image.Image, int]:
+    """The change around mid-grey, magnified to fill the range, and by how much."""
+    change = attacked.int() - clean.int()
+    gain = max(127 // max(int(change.abs().max()), 1), 1)
+    return fitted(to_image((128 + gain * change).clamp(0, 255).byte()), Image.Resampling.NEAREST), gain
+
+
+def fitted(image: Image.Image, resample: Image.Resampling = Image.Resampling.LANCZOS) -> Image.Image:
+    image.thumbnail((_SIDE, _SIDE), resample, reducing_gap=None)
+    return image
+
+
+def _rendered(figure: Figure, dpi: int) -> Image.Image:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=dpi)
+    return Image.open(buffer)
