@@ -1,0 +1,36 @@
+"""`trl-adpo` and `python -m trl_adpo`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from . import __version__
+
+COMMANDS = {
+    "demo": "harden a pocket model and attack it, in a few minutes on a CPU",
+    "train": "harden a model's vision tower with AdPO",
+    "attack": "write attacked copies of photos",
+    "evaluate": "score models on clean and attacked photos, and write a report",
+    "transplant": "put a hardened tower into another model",
+    "export": "write a hardened tower for CLIPVisionModel, SiglipVisionModel or open_clip",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(prog="trl-adpo", description="Harden, attack and ship vision towers.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    try:
+        import_module(f".commands.{command}", __package__).run(arguments[1:])
+    except (ValueError, OSError) as error:
+        if os.environ.get("TRL_ADPO_TRACEBACK"):
+            raise
+        parser.exit(2, f"trl-adpo {command}: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "Interrupted.\n")

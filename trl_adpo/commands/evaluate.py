@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..evaluation import EvaluationConfig, evaluate
+from ..evaluation.runs import process_state
+from ..evaluation.table import print_results
+from . import parse
+
+
+def run(arguments: Sequence[str]) -> None:
+    (config,) = parse("evaluate", [EvaluationConfig], arguments)
+    results, state = evaluate(config), process_state()
+    if state.is_main_process:
+        print_results(results)
+        print(f"Report: {Path(config.output_dir, 'report.html')}")
+    state.wait_for_everyone()  # a launcher ends every rank when the first fails
+    state.destroy_process_group()
+    if results["gate"] and not results["gate"]["passed"]:
+        raise SystemExit(1)

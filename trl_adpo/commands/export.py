@@ -1,0 +1,17 @@
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from ..options import option
+from ..shipping.exporting import FORMATS, export
+from . import parse
+from .transplant import TowerArguments
+
+
+@dataclass(kw_only=True)
+class ExportArguments(TowerArguments):
+    format: str = option("Who will load the tower.", "transformers", choices=FORMATS)
+
+
+def run(arguments: Sequence[str]) -> None:
+    (options,) = parse("export", [ExportArguments], arguments)
+    print(f"Wrote the tower to {export(**asdict(options))}")

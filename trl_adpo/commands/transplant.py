@@ -1,0 +1,23 @@
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from ..options import option
+from ..shipping import transplant
+from . import parse
+
+
+@dataclass(kw_only=True)
+class TowerArguments:
+    encoder: str = option("The hardened tower: a trained model, a checkpoint, a tower or an export.")
+    output_dir: str = option("A new folder.")
+    original: str | None = option("The tower before hardening. Needed for published towers and for open_clip.", None)
+
+
+@dataclass(kw_only=True)
+class TransplantArguments(TowerArguments):
+    model: str = option("The model to receive the tower. It is not changed.")
+
+
+def run(arguments: Sequence[str]) -> None:
+    (options,) = parse("transplant", [TransplantArguments], arguments)
+    print(f"Wrote the hardened model to {transplant(**asdict(options))}")

@@ -1,0 +1,1 @@
+"""The pocket model and the quick start that hardens it."""

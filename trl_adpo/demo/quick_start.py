@@ -1,0 +1,98 @@
+"""`trl-adpo demo`: fit a pocket model, harden it, and attack both versions on held-out pictures."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import PrinterCallback, ProgressCallback
+from transformers.utils import logging
+
+from ..evaluation import evaluate
+from ..evaluation.table import print_results
+from ..files import new_folder, require_empty, write_json
+from ..training import AdPOConfig, AdPOTrainer
+from .picture import draw_before_and_after
+from .pocket import fit_pocket_model
+from .shapes import draw_shapes
+
+RECIPE: dict[str, Any] = {
+    "epsilon": 4 / 255,
+    "epsilon_warmup_steps": 0.5,
+    "attack_steps": 2,
+    "attack_step_size": 3 / 255,
+    "max_completion_length": 8,
+    "max_steps": 120,
+    "learning_rate": 5e-5,
+    "warmup_steps": 5,
+    "logging_steps": 30,
+}
+_FITTING, _TRAINING, _HELD_OUT = 1024, 1024, 100
+_HEADLINE = "quick 4/255"
+
+
+def save_pocket_model(folder: Path, seed: int) -> None:
+    with new_folder(folder) as scratch:
+        for part in fit_pocket_model(*draw_shapes(_FITTING, 3 * seed), seed=seed):
+            part.save_pretrained(scratch)
+
+
+def training_pictures(seed: int) -> Dataset:
+    return Dataset.from_dict({"image": draw_shapes(_TRAINING, 3 * seed + 1)[0]})
+
+
+def save_held_out_pictures(folder: Path, seed: int) -> Path:
+    folder.mkdir(parents=True)
+    with (folder / "labels.jsonl").open("w", encoding="utf-8") as labels:
+        for index, (image, name) in enumerate(zip(*draw_shapes(_HELD_OUT, 3 * seed + 2), strict=True)):
+            image.save(folder / f"{index:03d}.png")
+            print(json.dumps({"image": f"{index:03d}.png", "label": name}), file=labels)
+    return folder / "labels.jsonl"
+
+
+class _BarOnly(ProgressCallback):
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def run_demo(folder: Path, seed: int = 0) -> dict[str, dict[str, float]]:
+    require_empty(folder)
+    logging.disable_progress_bar()
+    print("1/3 Fitting a pocket LLaVA to name shapes", flush=True)
+    save_pocket_model(folder / "original", seed)
+
+    print("2/3 Hardening its tower with AdPO, on other pictures and without labels", flush=True)
+    args = AdPOConfig(
+        str(folder / "hardened"), save_strategy="no", disable_tqdm=True, log_completions=False, seed=seed, **RECIPE
+    )
+    trainer = AdPOTrainer(
+        str(folder / "original"), args=args, train_dataset=training_pictures(seed), callbacks=[_BarOnly]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    trainer.save_model()
+
+    print("3/3 Attacking both models on held-out pictures, with APGD on the answer's loss", flush=True)
+    results = evaluate(
+        model=[folder / "original", folder / "hardened"],
+        data=save_held_out_pictures(folder / "held-out", seed),
+        epsilon=[4 / 255, 16 / 255],
+        max_completion_length=8,
+        seed=seed,
+        output_dir=folder / "evaluation",
+    )
+    scores = {(row["model"], row["condition"]): row["score"] / 100 for row in results["scores"]}
+    summary = {
+        name: {"clean": scores[name, "clean"], "attacked": scores[name, _HEADLINE]} for name in ("original", "hardened")
+    }
+    write_json(folder / "summary.json", summary)
+    draw_before_and_after(folder, results, summary, _HEADLINE).savefig(folder / "before-after.png", dpi=130)
+    (folder / "evaluation" / "report.html").replace(folder / "report.html")
+
+    print()
+    print_results(results)
+    print(f"{'Accuracy':<10}{'clean':>7}{'attacked at 4/255':>20}")
+    for name, row in summary.items():
+        print(f"{name:<10}{row['clean']:>7.0%}{row['attacked']:>20.0%}")
+    print(f"\nBoth models, summary.json and before-after.png are in {folder}. Open {folder / 'report.html'}")
+    return summary
