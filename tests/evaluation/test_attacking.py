@@ -3,11 +3,13 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tests import tiny
 from trl_adpo import attack_folder
 from trl_adpo.evaluation.attacking import output_names
+from trl_adpo.evaluation.runs import picture_batches
 
 
 def test_outputs_are_pngs_at_the_sources_size_and_name(saved, photos, tmp_path):
@@ -56,3 +58,9 @@ def test_sources_and_other_results_are_never_overwritten(saved, photos, tmp_path
     attack_folder(**settings, output_dir=tmp_path / "out")
     with pytest.raises(ValueError, match="epsilon was"):
         attack_folder(**settings, epsilon=2 / 255, output_dir=tmp_path / "out")
+
+
+def test_large_photos_get_smaller_batches():
+    sides = [100, 100, 4000, 100, 100, 100, 100]
+    made = picture_batches(range(7), lambda index: torch.empty(3, sides[index], sides[index], device="meta"), 3)
+    assert [list(batch) for batch in made] == [[0, 1], [2], [3, 4, 5], [6]]

@@ -47,7 +47,7 @@ def fit_pocket_model(
     torch.manual_seed(seed)
     answers = [f"a photo of a {name}" for name in classes]
     tower = AutoModel.from_pretrained(TOWER, use_safetensors=True)
-    processor = _processor(answers, tower.config.patch_size)
+    processor = word_processor(answers, tower.config.patch_size)
     words = processor.tokenizer
     language = LlamaConfig(
         vocab_size=len(words),
@@ -72,7 +72,8 @@ def fit_pocket_model(
     return model, processor
 
 
-def _processor(answers: Sequence[str], patch_size: int) -> Any:
+def word_processor(answers: Sequence[str], patch_size: int, side: int = _INPUT_SIDE) -> Any:
+    """A LLaVA processor that knows only the words of the default prompt and of these answers."""
     text = " ".join(["USER ASSISTANT :", PROMPT, *sorted(set(answers))])
     vocabulary = dict.fromkeys(["<pad>", "<s>", "</s>", "<unk>", "<image>", *re.findall(r"\w+|[^\w\s]+", text)])
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocabulary)}, unk_token="<unk>"))
@@ -87,8 +88,8 @@ def _processor(answers: Sequence[str], patch_size: int) -> Any:
         model_input_names=["input_ids", "attention_mask"],
     )
     pixels = LlavaImageProcessor(
-        size={"shortest_edge": _INPUT_SIDE},
-        crop_size={"height": _INPUT_SIDE, "width": _INPUT_SIDE},
+        size={"shortest_edge": side},
+        crop_size={"height": side, "width": side},
         image_mean=[0.485, 0.456, 0.406],
         image_std=[0.229, 0.224, 0.225],
     )

@@ -1,10 +1,12 @@
 """Runs a named attack on a batch, supplying whatever it needs: answers, captions, precision, a noisy input."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from ..attacks import Attack, Found, Objective, seed_for
 from ..attacks.budget import Start
@@ -78,7 +80,17 @@ class Attacker:
             objective = torch.autocast(self.model.device.type, dtype)(objective)
         if attack.target and is_broken is None:
             is_broken = self._writes(attack.target, prompts)
-        return attack.run(objective, pictures, epsilon, seeds, start, is_broken)
+        # A slow search shows its own progress, since the run's bar moves only when a batch is done.
+        quiet = os.environ.get("RANK", "0") != "0"
+        with tqdm(
+            desc=attack.name, total=(attack.steps or 0) + 1, unit="pass", leave=False, delay=10, disable=quiet
+        ) as bar:
+
+            def counted(attacked: list[Tensor], rows: list[int]) -> Tensor:
+                bar.update()
+                return objective(attacked, rows)
+
+            return attack.run(counted, pictures, epsilon, seeds, start, is_broken)
 
     def _captions(self, pictures: Sequence[Tensor], given: Sequence[str | None]) -> list[str]:
         if self.vlm is None or (given and all(given)):

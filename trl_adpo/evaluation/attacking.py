@@ -18,10 +18,10 @@ from tqdm.auto import tqdm
 from ..attacks import Attack, check_epsilon, seed_for
 from ..attacks.tokens import Encoder
 from ..files import atomic_file
-from ..images import UnreadableImageError, read_picture, to_image
+from ..images import read_picture, to_image
 from .attacker import Attacker, load_target, load_text_encoder
 from .config import AttackConfig, AttackSettings
-from .runs import Run, batches, describe, process_state, suitable_batch_size, versions
+from .runs import Run, describe, picture_batches, process_state, suitable_batch_size, versions
 from .samples import Sample, choose, digest, read_samples
 from .tasks import CAPTION_PROMPT
 
@@ -53,8 +53,9 @@ def attack(
     attacker = Attacker(target, load_text_encoder(options.text_encoder, target.device))
     chosen = attacker.resolve(options.named(attack), captions is not None)
     results = []
-    for rows in batches(range(len(images)), options.batch_size or suitable_batch_size(target)):
-        pictures = [read_picture(images[row]) for row in rows]
+    size = options.batch_size or suitable_batch_size(target)
+    for rows in picture_batches(range(len(images)), lambda row: read_picture(images[row]), size):
+        pictures = list(rows.values())
         seeds = [seed_for(options.seed, zlib.crc32(picture.numpy().data)) for picture in pictures]
         texts = [captions[row] for row in rows] if captions else []
         prompts = [options.prompt or CAPTION_PROMPT] * len(rows)
@@ -92,36 +93,37 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> dict[s
 
     mine = run.share(len(photos))
     waiting = [index for index in mine if not run.has(f"{index:06d}")]
-    with tqdm(
+    bar = tqdm(
         desc=chosen.name,
         total=len(mine),
         initial=len(mine) - len(waiting),
         unit="photo",
         disable=not run.state.is_main_process,
-    ) as bar:
-        for indices in batches(waiting, config.batch_size or suitable_batch_size(target)):
-            pictures = {}
-            for index in indices:
-                try:
-                    pictures[index] = photos[index].picture()
-                except UnreadableImageError as error:
-                    logger.warning("Skipping: %s.", error)
-                    run.write(f"{index:06d}", {"source": photos[index].name, "skipped": str(error)})
-            batch = [photos[index] for index in pictures]
-            results = _attack_batch(
-                attacker,
-                chosen,
-                config,
-                config.epsilon,
-                list(pictures.values()),
-                [photo.seed(config.seed) for photo in batch],
-                [photo.prompt or config.prompt or CAPTION_PROMPT for photo in batch],
-                [photo.references[0] if task == "captions" else config.caption for photo in batch],
-            )
-            for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
-                run.save_picture(outputs[photo.name], picture)
-                run.write(f"{index:06d}", {"source": photo.name, "output": outputs[photo.name], **record})
-            bar.update(len(indices))
+    )
+
+    def finish(index: int, **record: Any) -> None:
+        run.write(f"{index:06d}", {"source": photos[index].name, **record})
+        bar.update()
+
+    size = config.batch_size or suitable_batch_size(target)
+    for pictures in picture_batches(
+        waiting, lambda at: photos[at].picture(), size, lambda at, why: finish(at, skipped=why)
+    ):
+        batch = [photos[index] for index in pictures]
+        results = _attack_batch(
+            attacker,
+            chosen,
+            config,
+            config.epsilon,
+            list(pictures.values()),
+            [photo.seed(config.seed) for photo in batch],
+            [photo.prompt or config.prompt or CAPTION_PROMPT for photo in batch],
+            [photo.references[0] if task == "captions" else config.caption for photo in batch],
+        )
+        for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
+            run.save_picture(outputs[photo.name], picture)
+            finish(index, output=outputs[photo.name], **record)
+    bar.close()
     run.state.wait_for_everyone()
     return {**manifest, **_collect(run, photos), "versions": versions()}
 
@@ -136,8 +138,6 @@ def _attack_batch(
     prompts: list[str],
     captions: Sequence[str | None],
 ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-    if not pictures:
-        return
     vlm, length = attacker.vlm, options.max_completion_length or _ANSWER_LENGTH
     if vlm and chosen.target:
         length = max(length, len(vlm.chat.answer_ids(prompts[0], chosen.target)))

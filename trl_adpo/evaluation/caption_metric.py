@@ -17,7 +17,7 @@ _TOKEN = re.compile(
     r"""
     (?:[a-z]\.){2,}                                     # u.s.
     | (?:mr|mrs|ms|dr|st|jr|sr|mt|ave|blvd|rd|vs|etc|inc|co|ltd|ft)\.(?!\w)
-    | [a-z]\.(?=\ +\w)                                  # an initial
+    | [a-z]\.(?=\ +\w) | no\.(?=\ ?\d)                  # an initial; no. 5
     | n't | '(?:s|re|ve|ll|d|m|em|\d0s)\b | 'n'
     | \d+(?:[.,:]\d+)+(?:-\w+)*                         # 3.5, 1,000, 12:30
     | [dlo]'\w{2,}                                      # o'clock

@@ -11,14 +11,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..files import write_json
-from ..images import UnreadableImageError
 from ..models import VisionLanguageModel, load_processor
 from ..models.loading import require_vlm, splits_images
 from .attacker import load_target, load_text_encoder
 from .conditions import Condition, list_conditions
 from .config import EvaluationConfig
 from .report import write_report
-from .runs import Run, batches, describe, suitable_batch_size
+from .runs import Run, describe, picture_batches, suitable_batch_size
 from .samples import Sample, choose, digest, read_samples
 from .subject import Outcome, Subject
 from .summary import Plan, summarize
@@ -67,10 +66,8 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> dict[st
             vlm = load_target(name, run.state.device, config)
             assert isinstance(vlm, VisionLanguageModel)
             run.pin(f"records/{model}/model.json", describe(vlm))
-            scorer = _Scorer(plan, model, Subject(vlm, task, config, paired, judge), bar)
-            for indices in batches(mine, config.batch_size or suitable_batch_size(vlm)):
-                scorer.score(indices)
-            del vlm, scorer
+            _Scorer(plan, model, Subject(vlm, task, config, paired, judge), bar).score(mine)
+            del vlm
             gc.collect()  # one model in memory at a time
     run.state.wait_for_everyone()
 
@@ -96,15 +93,17 @@ class _Scorer:
     bar: Any
 
     def score(self, indices: Sequence[int]) -> None:
+        plan = self.plan
+        waiting = (index for index in indices if not all(map(plan.run.has, self._keys(index))))
+        size = plan.config.batch_size or suitable_batch_size(self.subject.vlm)
+        for pictures in picture_batches(waiting, lambda index: plan.samples[index].picture(), size, self._skip):
+            self._score_batch(pictures)
+
+    def _score_batch(self, pictures: dict[int, Tensor]) -> None:
         plan, run = self.plan, self.plan.run
-        numbers = range(len(plan.conditions))
-        waiting = [index for index in indices if not all(run.has(key) for key in self._keys(index))]
-        pictures = self._read(waiting)
-        if not pictures:
-            return
         samples = self._with_references(pictures)
-        clean = self._clean(samples, pictures)
-        for number, condition in zip(numbers, plan.conditions, strict=True):
+        clean = dict(zip(pictures, self.subject.observe(list(samples.values()), list(pictures.values())), strict=True))
+        for number, condition in enumerate(plan.conditions):
             missing = [index for index in pictures if not run.has(plan.key(self.model, number, index))]
             batch = [index for index in missing if condition.covers(samples[index])]
             for index in set(missing) - set(batch):
@@ -118,17 +117,10 @@ class _Scorer:
     def _keys(self, index: int) -> list[str]:
         return [self.plan.key(self.model, number, index) for number in range(len(self.plan.conditions))]
 
-    def _read(self, indices: Sequence[int]) -> dict[int, Tensor]:
-        pictures = {}
-        for index in indices:
-            try:
-                pictures[index] = self.plan.samples[index].picture()
-            except UnreadableImageError as error:
-                logger.warning("Skipping: %s.", error)
-                for key in self._keys(index):
-                    self.plan.run.write(key, {"skipped": str(error)})
-                self.bar.update(len(self.plan.conditions))
-        return pictures
+    def _skip(self, index: int, reason: str) -> None:
+        for key in self._keys(index):
+            self.plan.run.write(key, {"skipped": reason})
+        self.bar.update(len(self.plan.conditions))
 
     def _with_references(self, pictures: dict[int, Tensor]) -> dict[int, Sample]:
         """Bare photos take the first model's clean answers as their references."""
@@ -146,10 +138,6 @@ class _Scorer:
             answers = subject.vlm.answer([pictures[index] for index in new], prompts, plan.task.max_completion_length)
             known.update(zip(new, answers, strict=True))
         return {index: replace(sample, references=(known[index],)) for index, sample in samples.items()}
-
-    def _clean(self, samples: dict[int, Sample], pictures: dict[int, Tensor]) -> dict[int, Outcome]:
-        outcomes = self.subject.observe(list(samples.values()), list(pictures.values()))
-        return dict(zip(pictures, outcomes, strict=True))
 
     def _score(
         self, number: int, condition: Condition, indices: list[int], samples: list[Sample], clean: list[Outcome]

@@ -17,7 +17,7 @@ _SIDE = 256
 
 
 def curve(results: dict[str, Any]) -> Image.Image | None:
-    """Score against epsilon: a colour a model, a marker an attack."""
+    """Score against epsilon: a marker an attack, and a colour a model where there are several."""
     attacks = list(dict.fromkeys(row["attack"] for row in results["scores"] if row["epsilon"] is not None))
     if not attacks:
         return None
@@ -27,13 +27,14 @@ def curve(results: dict[str, Any]) -> Image.Image | None:
         clean, *rows = (row for row in results["scores"] if row["model"] == model["label"])
         for attack, marker in zip(attacks, cycle(".os^vDPX*"), strict=False):
             line = [clean, *(row for row in rows if row["attack"] == attack)]
-            levels, colour = [round(255 * (row["epsilon"] or 0)) for row in line], _COLOURS(number % 10)
+            levels = [round(255 * (row["epsilon"] or 0)) for row in line]
+            colour = _COLOURS((number if len(results["models"]) > 1 else attacks.index(attack)) % 10)
             style = ":" if attack == "noise" else "-"
             label = f" {model['label']}, {attack}"  # matplotlib hides a label that starts with an underscore
             axes.plot(levels, [row["score"] for row in line], style, marker=marker, color=colour, label=label)
             if attack != "noise":
                 lower, upper = np.array([row["interval"] for row in line]).T
-                axes.fill_between(levels, lower, upper, color=colour, alpha=0.1, lw=0)
+                axes.fill_between(levels, lower, upper, color=colour, alpha=0.2 / len(attacks), lw=0)
             axes.set_xticks(levels)
     axes.set(xlabel="Epsilon (levels of 255)", ylabel=results["metric"])
     axes.spines[["top", "right"]].set_visible(False)

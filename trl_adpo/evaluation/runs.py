@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -15,12 +16,14 @@ from torch import Tensor
 
 from .. import __version__
 from ..files import atomic_file, read_json, require_empty, write_json
-from ..images import to_image
+from ..images import UnreadableImageError, to_image
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _PIXELS_IN_A_BATCH = {"cpu": 2**20, "accelerator": 2**21}
 _LARGEST_BATCH = 32
-Item = TypeVar("Item")
+_VALUES_IN_A_BATCH = 2**26
 
 
 def process_state() -> Any:
@@ -51,8 +54,27 @@ def suitable_batch_size(model: Any) -> int:
     )
 
 
-def batches(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+def picture_batches(
+    indices: Iterable[int], read: Callable[[int], Tensor], size: int, skip: Callable[[int, str], None] | None = None
+) -> Iterator[dict[int, Tensor]]:
+    """Up to `size` pictures at a time, and fewer when they are large: a search holds a dozen float copies of each."""
+    batch: dict[int, Tensor] = {}
+    for index in indices:
+        try:
+            picture = read(index)
+        except UnreadableImageError as error:
+            if skip is None:
+                raise
+            logger.warning("Skipping: %s.", error)
+            skip(index, str(error))
+            continue
+        largest = max(each.numel() for each in (picture, *batch.values()))
+        if batch and (len(batch) == size or largest * (len(batch) + 1) > _VALUES_IN_A_BATCH):
+            yield batch
+            batch = {}
+        batch[index] = picture
+    if batch:
+        yield batch
 
 
 class Run:
