@@ -164,3 +164,8 @@ def test_no_images_at_all(tmp_path):
         load_images(tmp_path)
     with pytest.raises(FileNotFoundError, match="neither"):
         load_images("photos/")
+
+
+def test_a_json_array_reads_like_json_lines(photos):
+    (photos / "rows.json").write_text(json.dumps([{"image": "0.png"}, {"image": "1.png"}], indent=2))
+    assert [row["image"].size for row in load_images(photos / "rows.json")] == tiny.SIZES[:2]

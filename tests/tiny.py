@@ -293,7 +293,7 @@ def build(family, seed=0, tower_seed=0, dtype=torch.float32, **options):
         config, processor = globals()[family](**options)
         model = tf.AutoModelForImageTextToText.from_config(config)
     # Larger than the stock initialisation, so that the answers depend on the picture.
-    for module, module_seed in ((model, 1000 + seed), (model.get_encoder(modality="image"), tower_seed)):
+    for module, module_seed in ((model, 1012 + seed), (model.get_encoder(modality="image"), tower_seed)):
         generator = torch.Generator().manual_seed(module_seed)
         for weight in module.parameters():
             draw = torch.randn(weight.shape, generator=generator)

@@ -1,11 +1,12 @@
 """How closely an answer repeats another, where no labels exist."""
 
 import re
+import unicodedata
 from collections import Counter
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    return re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())
 
 
 def same_words(answer: str, reference: str) -> bool:

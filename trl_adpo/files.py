@@ -23,18 +23,25 @@ def read_json(path: Path) -> Any:
         raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each object with its line number."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: expected one JSON object a line ({error.msg}).") from error
+def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each object of a JSON Lines file, or of a JSON array, with its place for error messages."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        rows = ((f"row {number}", row) for number, row in enumerate(read_json(path), start=1))
+    else:
+        lines = ((f"line {number}", line) for number, line in enumerate(text.split("\n"), start=1))
+        rows = ((place, _parse_line(line, f"{path}, {place}")) for place, line in lines if line.strip())
+    for place, row in rows:
         if not isinstance(row, dict):
-            raise ValueError(f"{path}, line {number}: expected one JSON object a line, found {type(row).__name__}.")
-        yield number, row
+            raise ValueError(f"{path}, {place}: expected a JSON object, found {type(row).__name__}.")
+        yield place, row
+
+
+def _parse_line(line: str, place: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}: expected one JSON object a line ({error.msg}).") from error
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def test_a_reopened_png_gives_the_reported_answer(run, saved, tmp_path, family):
     model, processor = stock(saved(family))
     for record in records(tmp_path / "out", 2):
         inputs = stock_inputs(processor, Image.open(tmp_path / "out" / record["picture"]), record["prompt"])
-        output = model.generate(**inputs, max_new_tokens=4, suppress_tokens=[model.config.image_token_id])
+        output = model.generate(**inputs, max_new_tokens=4, suppress_tokens=load_vlm(saved(family)).placeholder_ids)
         assert output[0, -len(record["ids"]) :].tolist() == record["ids"]
         assert record["levels_moved"] == 16
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -31,7 +32,7 @@ _TOKEN = re.compile(
 
 
 def tokenize(text: str) -> list[str]:
-    text = _CLITIC.sub(r" \1", text.lower().translate(_PLAIN))
+    text = _CLITIC.sub(r" \1", unicodedata.normalize("NFC", text).lower().translate(_PLAIN))
     text = _FUSED.sub(lambda match: " ".join(filter(None, match.groups())), text)
     return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text)]
 

@@ -95,7 +95,7 @@ def _rows(path: Path, task: str | None, annotations: str | None) -> Rows:
     elif path.suffix.lower() == ".parquet":
         yield from _parquet_rows(path)
     elif path.suffix.lower() in (".jsonl", ".ndjson"):
-        yield from ((f"line {number}", row) for number, row in read_json_lines(path))
+        yield from read_json_lines(path)
     elif path.suffix.lower() == ".json":
         yield from _json_rows(path, annotations)
     elif path.name in list_images(path.parent, recursive=False):
@@ -110,7 +110,7 @@ def _json_rows(path: Path, annotations: str | None) -> Rows:
     except ValueError as error:
         if "Extra data" not in str(error):
             raise
-        yield from ((f"line {number}", row) for number, row in read_json_lines(path))  # as POPE's files are
+        yield from read_json_lines(path)  # as POPE's files are
         return
     try:
         if isinstance(content, dict) and "questions" in content:
@@ -127,8 +127,7 @@ def _json_rows(path: Path, annotations: str | None) -> Rows:
                 f"{path} holds VQA's answers. Give its questions file as `data`, and this as `annotations`."
             )
         else:
-            for number, row in enumerate(content if isinstance(content, list) else [content], start=1):
-                yield f"row {number}", {**row}
+            yield from read_json_lines(path)
     except (KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is not a COCO captions file, a VQAv2 questions file or a list of rows ({error!r})."

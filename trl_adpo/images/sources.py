@@ -143,9 +143,9 @@ def _open_parquet(path: Path, streaming: bool) -> Dataset | IterableDataset:
 
 def _open_json_lines(path: Path) -> Dataset:
     rows = []
-    for number, row in read_json_lines(path):
+    for place, row in read_json_lines(path):
         if not (row.get("image") or row.get("images")):
-            raise ValueError(f"{path}, line {number}: a row needs `image`. Its keys are {list(row)}.")
+            raise ValueError(f"{path}, {place}: a row needs `image`. Its keys are {list(row)}.")
         rows.append(row)
     if not rows:
         raise ValueError(f"No images were found in {path}: it has no rows.")
