@@ -169,3 +169,18 @@ def test_no_images_at_all(tmp_path):
 def test_a_json_array_reads_like_json_lines(photos):
     (photos / "rows.json").write_text(json.dumps([{"image": "0.png"}, {"image": "1.png"}], indent=2))
     assert [row["image"].size for row in load_images(photos / "rows.json")] == tiny.SIZES[:2]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
+def test_a_damaged_file_loads_or_is_called_unreadable(kind):
+    tiny.images(1)[0].save(buffer := io.BytesIO(), kind)
+    generator, outcomes = np.random.default_rng(0), set()
+    for _ in range(60):
+        damaged = np.frombuffer(buffer.getvalue(), np.uint8).copy()
+        damaged[generator.integers(0, 160, 2)] ^= 1 << int(generator.integers(8))
+        try:
+            outcomes.add(read_image(damaged.tobytes()).mode)
+        except UnreadableImageError:
+            outcomes.add("unreadable")
+    assert "unreadable" in outcomes <= {"RGB", "unreadable"}

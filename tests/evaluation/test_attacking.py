@@ -51,7 +51,7 @@ def test_two_sources_never_share_an_output(seed):
 def test_sources_and_other_results_are_never_overwritten(saved, photos, tmp_path):
     settings = {"model": saved("clip"), "images": photos, "attack": "noise"}
     for folder in (photos, photos / "out"):
-        with pytest.raises(ValueError, match="inside `images`"):
+        with pytest.raises(ValueError, match="lies inside"):
             attack_folder(**settings, output_dir=folder)
     with pytest.raises(FileExistsError):
         attack_folder(**settings, output_dir=tmp_path)

@@ -341,3 +341,21 @@ def test_bad_data_is_refused_before_the_model_loads(tmp_path, dataset, cause):
 def test_blip_is_refused_with_the_reason(saved, tmp_path):
     with pytest.raises(ValueError, match="training them is not supported"):
         trainer_for(saved("blip2_opt"), tmp_path)
+
+
+def test_an_implicit_prompt_is_used(saved):
+    turns = [{"role": "user", "content": "a dog ?"}, {"role": "assistant", "content": "no"}]
+    batch = DataCollatorForAdPO(*stock(saved("llava")), attack_steps=1)([{"image": tiny.images(1)[0], "chosen": turns}])
+    assert (batch["prompt"], batch["chosen"]) == ([turns[:1]], ["no"])
+
+
+@pytest.mark.parametrize(
+    ("given", "setting", "tiled"), [(False, None, False), (False, True, True), (True, None, True), (True, False, False)]
+)
+def test_when_training_uses_tiles(saved, tmp_path, given, setting, tiled):
+    extra = {"processing_class": stock(saved("idefics3"))[1] if given else None}
+    trainer = trainer_for(saved("idefics3"), tmp_path, extra=extra, do_image_splitting=setting)
+    assert trainer.processing_class.image_processor.do_image_splitting == tiled
+    trainer.train()
+    trainer.save_model()
+    assert stock(tmp_path)[1].image_processor.do_image_splitting

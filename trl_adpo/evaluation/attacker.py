@@ -1,5 +1,6 @@
 """Runs a named attack on a batch, supplying whatever it needs: answers, captions, precision, a noisy input."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,11 @@ from ..attacks.searches import BrokenCheck
 from ..attacks.tokens import Encoder
 from ..models import ContrastiveEncoder, VisionLanguageModel, load_encoder, load_vlm
 from ..models.encoders import is_open_clip
-from ..models.loading import half_precision, is_vlm, load_config
+from ..models.loading import half_precision, is_vlm, load_config, splits_images
 from .config import AttackSettings
 from .tasks import CAPTION_PROMPT
+
+logger = logging.getLogger(__name__)
 
 _CAPTION_LENGTH = 32
 
@@ -25,7 +28,12 @@ def load_target(name: str, device: torch.device, settings: AttackSettings) -> En
     loading = {"dtype": getattr(torch, settings.dtype), "trust_remote_code": settings.trust_remote_code}
     if is_open_clip(name) or not is_vlm(load_config(name, **loading)):
         return load_encoder(name, device, **loading)
-    return load_vlm(name, device, settings.do_image_splitting, **loading)
+    vlm = load_vlm(name, device, settings.do_image_splitting, **loading)
+    if splits_images(vlm.processor) and device.type == "cpu":
+        logger.warning(
+            "%s cuts each photo into many tiles. On a CPU, `--do_image_splitting false` is far faster.", name
+        )
+    return vlm
 
 
 def load_text_encoder(name: str | None, device: torch.device) -> ContrastiveEncoder | None:

@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -72,8 +72,6 @@ def attack(
 def attack_folder(config: AttackConfig | None = None, **settings: Any) -> dict[str, Any]:
     """Write an attacked PNG of each photo, `attack.json` and `photos.jsonl`. Run it again to resume."""
     config = config or AttackConfig(**settings)
-    if Path(config.output_dir).resolve().is_relative_to(Path(config.images).resolve()):
-        raise ValueError("`output_dir` lies inside `images`, where results would mix with sources. Choose another.")
     task, samples = read_samples(config.images, image_dir=config.image_dir)
     photos = list({sample.name: sample for sample in samples}.values())
     outputs = output_names([photo.name for photo in photos])

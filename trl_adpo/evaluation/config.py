@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from ..attacks import ATTACKS, Attack, PixelFraction, check_epsilon
@@ -60,6 +61,10 @@ class _RunSettings(AttackSettings):
     image_dir: str | None = option("The folder that a data file's image names start from. By default its own.", None)
     limit: int | None = option("Use a fixed, seeded sample of this size.", None)
 
+    def check_output_dir(self, source: str) -> None:
+        if Path(self.output_dir).resolve().is_relative_to(Path(source).expanduser().resolve()):
+            raise ValueError(f"`output_dir` lies inside {source}, where results would mix with photos. Choose another.")
+
 
 @dataclass(kw_only=True)
 class AttackConfig(_RunSettings):
@@ -73,6 +78,7 @@ class AttackConfig(_RunSettings):
         super().__post_init__()
         self.epsilon = check_epsilon(self.epsilon)
         self.check_attacks([self.attack])
+        self.check_output_dir(self.images)
 
 
 @dataclass(kw_only=True)
@@ -116,3 +122,4 @@ class EvaluationConfig(_RunSettings):
         if not self.attack and (self.search or self.step_size or self.distance != "mse"):
             raise ValueError("`search`, `step_size` and `distance` apply to `attack`. A protocol fixes its own.")
         self.check_attacks(self.attack)
+        self.check_output_dir(self.data)

@@ -1,7 +1,6 @@
 """`trl-adpo evaluate`: score several models on the same photos, under every condition."""
 
 import gc
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ from tqdm.auto import tqdm
 
 from ..files import write_json
 from ..models import VisionLanguageModel, load_processor
-from ..models.loading import require_vlm, splits_images
+from ..models.loading import require_vlm
 from .attacker import load_target, load_text_encoder
 from .conditions import Condition, list_conditions
 from .config import EvaluationConfig
@@ -24,8 +23,6 @@ from .summary import Plan, summarize
 from .tasks import Task, make_task
 from .token_maps import map_tokens
 
-logger = logging.getLogger(__name__)
-
 
 def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> dict[str, Any]:
     """Write `results.json` and `report.html` to `output_dir`, and return the results. Run it again to resume."""
@@ -35,13 +32,7 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> dict[st
     conditions = list_conditions(config, samples)
     for name in config.model:
         require_vlm(name, trust_remote_code=config.trust_remote_code)
-        tiled = splits_images(
-            load_processor(name, config.do_image_splitting, trust_remote_code=config.trust_remote_code)
-        )
-        if tiled and not torch.accelerator.is_available():
-            logger.warning(
-                "%s cuts each photo into many tiles. On a CPU, `--do_image_splitting false` is far faster.", name
-            )
+        load_processor(name, trust_remote_code=config.trust_remote_code)
     paired, judge = (load_text_encoder(name, torch.device("cpu")) for name in (config.text_encoder, config.clip_model))
 
     transfers = [condition.provenance() for condition in conditions if condition.folder]

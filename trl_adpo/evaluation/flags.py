@@ -51,8 +51,8 @@ def _attack_flags(rows: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
 
 
 def _collapse_flags(answers: Counter[int], photos: int) -> Iterator[tuple[str, str]]:
-    commonest = max(answers.values())
-    if photos >= _FEWEST_PHOTOS and commonest >= _CONSTANT_SHARE * answers.total():
+    commonest = max(answers.values(), default=0)
+    if commonest and photos >= _FEWEST_PHOTOS and commonest >= _CONSTANT_SHARE * answers.total():
         yield (
             "constant_answer",
             f"it gives one answer to {commonest} of {answers.total()} clean samples. "

@@ -18,6 +18,8 @@ from .runs import FORMAT_VERSION, Run, versions
 from .samples import Sample
 from .tasks import Task
 
+_NEARLY_ALL_RIGHT = 99
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -103,7 +105,7 @@ def summarize(plan: Plan) -> dict[str, Any]:
     photos = len(tallies[0][0].ratios["score"])
     scores, differences, flags = [], [], []
     for model, label in enumerate(plan.labels):
-        rows = []
+        rows: list[dict[str, Any]] = []
         for condition, tally, first in zip(plan.conditions, tallies[model], tallies[0], strict=True):
             where = {
                 "model": label,
@@ -118,7 +120,9 @@ def summarize(plan: Plan) -> dict[str, Any]:
                 difference, interval = estimate(tally.ratios["score"], seed, first.ratios["score"])
                 differences.append(where | {"baseline": plan.labels[0], "difference": difference, "interval": interval})
         scores += rows
-        flags += find_flags(label, rows, tallies[model][0].answers, photos)
+        # One answer is no fault where it is the right one, as in a small sample of yes/no questions.
+        is_right = plan.task.name in ("vqa", "pope", "classes") and rows[0]["score"] >= _NEARLY_ALL_RIGHT
+        flags += find_flags(label, rows, Counter() if is_right else tallies[model][0].answers, photos)
 
     return {
         "format_version": FORMAT_VERSION,

@@ -46,7 +46,7 @@ def read_image(source: Any) -> Image.Image:
         raise UnreadableImageError(f"{_name(source)} is past the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise UnreadableImageError(f"{_name(source)} is not an image in {', '.join(FORMATS)} format") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # decoders raise many kinds on damaged files
         raise UnreadableImageError(f"{_name(source)} cannot be read: {error}") from error
 
 
@@ -122,7 +122,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def _upright(rgb: Image.Image, original: Image.Image) -> Image.Image:
     # ImageOps.exif_transpose rewrites every tag, and fails on any malformed one.
-    with suppress(SyntaxError, ValueError, OSError):
+    with suppress(Exception):
         if (turn := _UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
             return rgb.transpose(turn)
     return rgb

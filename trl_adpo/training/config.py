@@ -1,5 +1,6 @@
 """AdPO's settings, and the DPO settings that cannot apply."""
 
+import logging
 import os
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
@@ -101,8 +102,8 @@ class AdPOConfig(PairSettings, DPOConfig):
     mask_ties: bool = option("Take no preference gradient from rows whose two answers are the same.", True)
     simpo_gamma: float = option("SimPO's target margin.", 0.5)
     epsilon_warmup_steps: float = option("Raise epsilon from 1/255 over this many steps, or this share of them.", 0)
-    do_image_splitting: bool = option(
-        "Cut training pictures into Idefics3 or SmolVLM tiles, when the trainer loads the processor.", False
+    do_image_splitting: bool | None = option(
+        "Train on Idefics3 or SmolVLM tiles. By default off, unless a processor is given.", None
     )
     log_completions: bool = option("Show sample answers at each log, and keep them in completions.jsonl.", True)
     num_completions_to_print: int = option("How many sample answers to show.", 2)
@@ -122,6 +123,9 @@ class AdPOConfig(PairSettings, DPOConfig):
             self.metric_for_best_model: str | None = "agreement"  # the loss is lowest on a collapsed model
         super().__post_init__()
         self.pad_to_multiple_of = None
+        if self.n_gpu > 1:  # Trainer would use DataParallel, which TRL refuses
+            logging.getLogger(__name__).warning("Training on one of %d GPUs. `accelerate launch` uses all.", self.n_gpu)
+            self._n_gpu = 1
         if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             raise ValueError("`use_reentrant` checkpointing cannot be used with AdPO: it blocks the attack's gradient.")
 

@@ -86,7 +86,8 @@ def _read_row(example: Mapping[str, Any], max_side: int | None) -> Row | None:
             raise ValueError(f"An `adversarial_image` is {attacked.size} pixels, but its `image` is {image.size}.")
     elif max_side is not None:
         image.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)
+    prompt = example.get("prompt")
+    if not prompt and isinstance(example.get("chosen"), list):
+        prompt = example["chosen"][:-1]  # TRL's implicit prompt
     chosen, rejected = (text_of(example[name]) if example.get(name) else None for name in ("chosen", "rejected"))
-    return Row(
-        to_picture(image), example.get("prompt") or None, to_picture(attacked) if attacked else None, chosen, rejected
-    )
+    return Row(to_picture(image), prompt or None, to_picture(attacked) if attacked else None, chosen, rejected)

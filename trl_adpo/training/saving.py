@@ -183,7 +183,6 @@ class SavingTrainer(DPOSeam):
                     if (scratch / part).is_dir():
                         self._write_card(scratch / part, part, str(folder / part), **card)  # type: ignore[arg-type]
                 names = move_files(scratch, folder)
-        self.accelerator.wait_for_everyone()
         self._saved_here |= folder.resolve() == Path(self.args.output_dir).resolve()
         return names
 

@@ -70,12 +70,10 @@ class AdPOTrainer(ObjectiveTrainer):
         if isinstance(model, str):
             model = load_policy(model, args.device, quantization_config, **loading)
         find_tower(model)
-        published_processor = processor = processing_class or (data_collator and data_collator.vlm.processor)
-        if processor is None:
-            published_processor = load_processor(name, **loading)
-            processor = copy.deepcopy(published_processor)
-            if splits_images(processor) is not None:
-                processor.image_processor.do_image_splitting = args.do_image_splitting
+        if not (is_sharded(model) or getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)):
+            model.to(args.device)  # before the first forward pass, as some attention kernels run nowhere else
+        given_processor = processing_class or (data_collator.vlm.processor if data_collator else None)
+        published_processor, processor = _processors(given_processor, name, args, loading)
 
         # DeepSpeed wants one dtype, and keeps float32 copies of the trained weights itself.
         upcast = args.deepspeed_plugin is None or not (args.bf16 or args.fp16)
@@ -113,9 +111,8 @@ class AdPOTrainer(ObjectiveTrainer):
         self._signature_columns = ["image", "images", "adversarial_image", "prompt", "chosen", "rejected"]
 
     def _prepare_for_training(self, *args: Any) -> Any:
-        last: dict[str, int] = next(
-            (log for log in reversed(self.state.log_history) if "num_tokens" in log), {}
-        )  # after a resume
+        logs = [log for log in self.state.log_history if "num_tokens" in log]  # there are some after a resume
+        last = logs[-1] if logs else {}
         self._total_train_tokens, self.skipped_images = last.get("num_tokens", 0), last.get("skipped_images", 0)
         return super()._prepare_for_training(*args)
 
@@ -235,6 +232,18 @@ class AdPOTrainer(ObjectiveTrainer):
             }
             records.append({"loss": loss.item(), "agreement": sum(agreement.values()) / 4, **agreement, **metrics})
         return [records.pop(0) if row else {} for row in rows.slots]
+
+
+def _processors(given: Any, name: str, args: AdPOConfig, loading: dict[str, Any]) -> tuple[Any, Any]:
+    """The processor to save with the model, and the one to train with."""
+    if given is None and not name:
+        raise ValueError("This model was not loaded from a name, so its processor must be given as `processing_class`.")
+    published = given or load_processor(name, **loading)
+    if splits_images(published) is None or (given and args.do_image_splitting is None):
+        return published, published
+    training = copy.deepcopy(published)
+    training.image_processor.do_image_splitting = bool(args.do_image_splitting)
+    return published, training
 
 
 def _check_arguments(args: Any, model: Any, collator: Any, compute_metrics: Any, quantization_config: Any) -> None:
