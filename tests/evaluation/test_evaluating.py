@@ -95,7 +95,7 @@ def test_the_robustvlm_protocol(run, saved, photos, monkeypatch):
         return real(self, attack, pictures, epsilon, *args, **kwargs)
 
     monkeypatch.setattr(Attacker, "run", spy)
-    results = run(data=data, protocol="robustvlm", epsilon="3/255", prompt="{question}")
+    results = run(data=data, protocol="robustvlm", epsilon="1/255", prompt="{question}")
     assert [call[:3] for call in calls] == [(None, True, "clean")] * 3 + [
         (None, False, "best"),
         ("maybe", False, "clean"),

@@ -1,5 +1,6 @@
 """One model under evaluation: what it says about a picture, and what that scores."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ class Outcome:
     answer: str
     ids: list[int]
     score: float
+    perplexity: float | None
     faulty: bool = False  # some attack on this sample met a dead or NaN gradient
     unmeasured: bool = False  # every one did, so the sample counts as broken
 
@@ -43,19 +45,21 @@ class Subject:
     def observe(self, samples: Sequence[Sample], pictures: Sequence[Tensor]) -> list[Outcome]:
         """Every score comes from here: the 8-bit picture, the stock processor, the weights' own precision."""
         pictures = [picture.byte().cpu() for picture in pictures]
-        answers = self.vlm.generate(self._views(samples, pictures), self.task.max_completion_length)
+        views = self._views(samples, pictures)
+        answers = self.vlm.generate(views, self.task.max_completion_length)
+        own = self.vlm.score(views, answers)
+        perplexities = [
+            value if math.isfinite(value) else None
+            for value in (-own.log_probs.sum(1) / own.mask.sum(1)).exp().tolist()
+        ]
         texts = [self.vlm.chat.decode(answer) for answer in answers]
         scores = [self.task.score(text, sample.references) for text, sample in zip(texts, samples, strict=True)]
-        return [Outcome(*parts) for parts in zip(pictures, texts, answers, scores, strict=True)]
+        return [Outcome(*parts) for parts in zip(pictures, texts, answers, scores, perplexities, strict=True)]
 
     @torch.no_grad()
     def records(
         self, samples: Sequence[Sample], clean: Sequence[Tensor], outcomes: Sequence[Outcome]
     ) -> list[dict[str, Any]]:
-        scores = self.vlm.score(
-            self._views(samples, [seen.picture for seen in outcomes]), [seen.ids for seen in outcomes]
-        )
-        perplexities = (-scores.log_probs.sum(1) / scores.mask.sum(1)).exp()
         similarities = self.judge.similarity(clean, [seen.answer for seen in outcomes]) if self.judge else None
         return [
             {
@@ -65,7 +69,7 @@ class Subject:
                 "answer": seen.answer,
                 "ids": seen.ids,
                 "score": 0.0 if seen.unmeasured else seen.score,
-                "perplexity": perplexities[row].item() if perplexities[row].isfinite() else None,
+                "perplexity": seen.perplexity,
                 "clip_score": None if similarities is None else max(100 * similarities[row].item(), 0.0),
                 "levels_moved": int((seen.picture.int() - clean[row].int()).abs().max()),
                 "faulty": seen.faulty,
