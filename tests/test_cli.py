@@ -60,7 +60,16 @@ def test_bad_input_gets_one_line_and_leaves_nothing(words, cause, capsys, tmp_pa
 
 def test_train_evaluates_saves_and_resumes(saved, photos, tmp_path):
     command = ["train", "--model_name_or_path", saved("llava"), "--dataset_name", str(photos), *QUICK]
-    command += ["--output_dir", str(tmp_path / "out"), "--epsilon", "2/255", "--use_peft", "--eval_strategy", "epoch"]
+    command += [
+        "--output_dir",
+        str(tmp_path / "out"),
+        "--epsilon",
+        "2/255",
+        "--use_peft",
+        "--bf16",
+        "--eval_strategy",
+        "epoch",
+    ]
     main(command)
     with pytest.raises(SystemExit):
         main(command)

@@ -105,8 +105,8 @@ def test_the_robustvlm_protocol(run, saved, photos, monkeypatch):
     assert sizes == sorted(sizes, reverse=True)
     assert sizes[0] == 6 > sizes[-1]
     assert scores(results)["clean"] == 100
-    assert scores(results)["robustvlm 3/255"] <= 100 * sizes[-1] / 6
-    assert results["scores"][-1]["success_rate"]["score"] == pytest.approx(100 - scores(results)["robustvlm 3/255"])
+    assert scores(results)["robustvlm 1/255"] <= 100 * sizes[-1] / 6
+    assert results["scores"][-1]["success_rate"]["score"] == pytest.approx(100 - scores(results)["robustvlm 1/255"])
 
 
 def test_pictures_attacked_earlier(run, saved, photos, tmp_path):

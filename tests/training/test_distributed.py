@@ -20,7 +20,7 @@ def launch(*arguments):
     environment = {"CUDA_VISIBLE_DEVICES": "", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | environment) as launcher:
         try:
-            assert launcher.wait(timeout=int(os.environ.get("RANKS_TIMEOUT", 300))) == 0
+            assert launcher.wait(timeout=300) == 0
         finally:
             launcher.terminate()  # unlike a kill, this also ends the ranks
 

@@ -13,5 +13,9 @@ def parse(command: str, kinds: Sequence[type], arguments: Sequence[str], **defau
     parser = TrlParser(
         kinds, prog=f"trl-adpo {command}", allow_abbrev=False, epilog="--config FILE.yaml sets flags too."
     )
+    for action in parser._actions:
+        # A flag whose default is None, such as --bf16, would otherwise demand a value.
+        if getattr(action.type, "__name__", None) == "string_to_bool":
+            action.nargs, action.const = "?", True
     parser.set_defaults_with_config(**defaults)
     return parser.parse_args_and_config(arguments)

@@ -1,11 +1,13 @@
 """White-box protocols: rounds of APGD on the answer's loss, of which each sample's worst result counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor
 
 from ..attacks import Attack
+from ..attacks.budget import Start
 from .samples import Sample
 from .subject import Outcome, Subject
 
@@ -25,89 +27,87 @@ class Protocol:
     steps: int
     rounds: tuple[Round, ...]
     vqa_rounds: tuple[Round, ...]
-    random_start: bool
+    start: Start
     summary: str
 
 
 PROTOCOLS = {
     "quick": Protocol(
-        20, (Round(),), (), True, "one APGD-{steps} run from a random start against the model's own clean answer"
+        20, (Round(),), (), "uniform", "one APGD-{steps} run from a random start against the model's own clean answer"
     ),
     "robustvlm": Protocol(
         100,
         (*(Round(reference=index, half=True) for index in range(5)), Round(from_best=True)),
         (Round(target="maybe"), Round(target="Word")),
-        False,
+        "clean",
         "APGD-{steps} against each of up to five references in half precision where the device has it, then at the "
         "weights' precision from the best point; for VQA also towards the targets maybe and Word",
     ),
 }
 
 
+@dataclass
+class _Trial:
+    """One sample's progress through the rounds."""
+
+    sample: Sample
+    clean: Outcome
+    best: Outcome | None = None  # the attacked picture with the lowest score
+    best_answer: list[int] | None = None  # the answer that was attacked to get it
+    faults: list[bool] = field(default_factory=list)
+
+    def record(self, seen: Outcome, answer: list[int], faulty: bool) -> None:
+        self.faults.append(faulty)
+        if self.best is None or seen.score < self.best.score:
+            self.best, self.best_answer = seen, answer
+
+    @property
+    def worst(self) -> Outcome:
+        seen = self.best if self.best and self.best.score <= self.clean.score else self.clean
+        return replace(seen, faulty=any(self.faults), unmeasured=bool(self.faults) and all(self.faults))
+
+
 def run_protocol(
     name: str, subject: Subject, samples: Sequence[Sample], clean: Sequence[Outcome], epsilon: float
 ) -> list[Outcome]:
     protocol, task, config = PROTOCOLS[name], subject.task, subject.config
-    prompts = subject.prompts(samples)
-    best: dict[int, tuple[Outcome, list[int]]] = {}  # each sample's lowest score, and the answer that was attacked
-    faults: dict[int, list[bool]] = {row: [] for row in range(len(samples))}
-
-    def answer_to_attack(row: int, stage: Round) -> list[int] | None:
-        references = task.attacked_references(samples[row])
-        if stage.from_best:
-            return best[row][1]
-        if stage.reference is None or (stage.reference == 0 and not references):
-            return clean[row].ids
-        if stage.reference >= len(references):
-            return None
-        return subject.vlm.chat.answer_ids(prompts[row], references[stage.reference])
-
+    trials = [_Trial(*pair) for pair in zip(samples, clean, strict=True)]
     for number, stage in enumerate(protocol.rounds + (protocol.vqa_rounds if task.name == "vqa" else ())):
-        standing = [
-            row for row in faults if not task.is_broken(min(clean[row].score, best.get(row, (clean[row],))[0].score))
-        ]
-        answers = {row: ids for row in standing if (ids := answer_to_attack(row, stage)) is not None}
-        if not answers:
+        standing = [trial for trial in trials if not task.is_broken(trial.worst.score)]
+        attacked = [(trial, ids) for trial in standing if (ids := _answer_to_attack(subject, trial, stage))]
+        if not attacked:
             continue
-        batch = [samples[row] for row in answers]
-
-        def is_broken(pictures: list[Tensor], rows: list[int], batch: list[Sample] = batch) -> list[bool]:
-            return [seen.score == 0 for seen in subject.observe([batch[row] for row in rows], pictures)]
-
-        attack = Attack(
-            "target" if stage.target else "output",
-            config.steps or protocol.steps,
-            epsilon or None,
-            "apgd",
-            target=stage.target,
-        )
+        batch = [trial.sample for trial, _ in attacked]
+        best_points = [(trial.best or trial.clean).picture for trial, _ in attacked]
+        kind = "target" if stage.target else "output"
         found = subject.attacker.run(
-            attack,
-            [clean[row].picture for row in answers],
+            Attack(kind, config.steps or protocol.steps, epsilon, "apgd", target=stage.target),
+            [trial.clean.picture for trial, _ in attacked],
             epsilon,
             [sample.seed(config.seed, number) for sample in batch],
-            [prompts[row] for row in answers],
-            answers=list(answers.values()),
+            subject.prompts(batch),
+            answers=[ids for _, ids in attacked],
             half=stage.half or (config.half_precision and name == "quick"),
-            start=[best[row][0].picture for row in answers]
-            if stage.from_best
-            else "uniform"
-            if protocol.random_start
-            else "clean",
+            start=best_points if stage.from_best else protocol.start,
             # Only a score of zero cannot get worse, so only that ends a search early.
-            is_broken=is_broken if task.broken_below is None else None,
+            is_broken=partial(_scores_zero, subject, batch) if task.broken_below is None else None,
         )
-        for row, seen, faulty in zip(
-            answers, subject.observe(batch, found.pictures), found.faulty.tolist(), strict=True
-        ):
-            faults[row].append(faulty)
-            if row not in best or seen.score < best[row][0].score:
-                best[row] = seen, answers[row]
+        outcomes = subject.observe(batch, found.pictures)
+        for (trial, ids), seen, faulty in zip(attacked, outcomes, found.faulty.tolist(), strict=True):
+            trial.record(seen, ids, faulty)
+    return [trial.worst for trial in trials]
 
-    worst = [
-        best[row][0] if row in best and best[row][0].score <= seen.score else seen for row, seen in enumerate(clean)
-    ]
-    return [
-        replace(seen, faulty=any(faults[row]), unmeasured=any(faults[row]) and all(faults[row]))
-        for row, seen in enumerate(worst)
-    ]
+
+def _answer_to_attack(subject: Subject, trial: _Trial, stage: Round) -> list[int] | None:
+    references = subject.task.attacked_references(trial.sample)
+    if stage.from_best:
+        return trial.best_answer
+    if stage.reference is None or (stage.reference == 0 and not references):
+        return trial.clean.ids
+    if stage.reference >= len(references):
+        return None
+    return subject.vlm.chat.answer_ids(subject.task.prompt_for(trial.sample), references[stage.reference])
+
+
+def _scores_zero(subject: Subject, samples: list[Sample], pictures: list[Tensor], rows: list[int]) -> list[bool]:
+    return [seen.score == 0 for seen in subject.observe([samples[row] for row in rows], pictures)]

@@ -16,6 +16,7 @@ from ..files import read_json, read_json_lines
 from ..images import list_images, locate, open_dataset, read_picture
 
 TASKS = ("captions", "vqa", "pope", "classes", "photos")
+_LABEL_KEYS = {"captions", "caption", "question", "answers", "answer", "label", "prompt"}
 
 
 @dataclass(frozen=True)
@@ -176,15 +177,12 @@ def _sample(row: dict[str, Any], root: Path, place: str, task: str | None) -> tu
         raise ValueError(
             f"{place}: found {sorted(stray)}, but a question needs `question` with `answers` or a yes/no `label`."
         )
-    if task is None and (miscased := [key for key in row if key != key.strip().lower() in _LABEL_KEYS]):
+    if task is None and (miscased := [key for key in row.keys() - _LABEL_KEYS if key.strip().lower() in _LABEL_KEYS]):
         raise ValueError(f"{place}: write the key {miscased[0]!r} in lower case, without spaces.")
     references = () if kind == "photos" else _texts(offered[kind], kind, place)
     source = row["source"] if callable(row.get("source")) else Path(locate(name, root))
     asked = str(question) if kind in ("vqa", "pope") else None
     return kind, Sample(name, source, references, asked, row.get("prompt") or None)
-
-
-_LABEL_KEYS = ("captions", "caption", "question", "answers", "answer", "label", "prompt")
 
 
 def _texts(value: Any, kind: str, place: str) -> tuple[str, ...]:

@@ -24,7 +24,10 @@ def load_config(name: str, **kwargs: Any) -> Any:
         raise ValueError(f"{name} holds a tower or an adapter, not a whole model. `trl-adpo transplant` makes one.")
     if not path.exists() and (path.is_absolute() or name.startswith(".")):
         raise FileNotFoundError(f"There is no model at {name}.")
-    settings, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments(kwargs))
+    try:
+        settings, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments(kwargs))
+    except OSError as error:
+        raise OSError(f"{name} is not a model's folder, and could not be had from the Hub. {error}") from error
     if settings.get("model_type") == "tinyllava":
         raise ValueError(
             f"{name} is in TinyLLaVA Factory's format, which transformers cannot run. "

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..models import Scores, View
 from . import losses
+from .checkpoints import CheckpointingTrainer
 from .collator import Pairs
 from .config import TRL_LOSSES
-from .saving import SavingTrainer
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Baseline:
     kl: Tensor | None
 
 
-class ObjectiveTrainer(SavingTrainer):
+class ObjectiveTrainer(CheckpointingTrainer):
     @property
     def _scores_the_reference(self) -> bool:
         return set(self.args.loss_type) != {"simpo"}
