@@ -12,6 +12,7 @@ from .short_answers import ClassNames, pope_answer, vqa_accuracy
 CAPTION_PROMPT = "Describe the image briefly in one sentence."
 _OPEN_PROMPT = "What is the content of the image?"
 _SHORT_PROMPT = "{question}\nAnswer the question using a single word or phrase."
+_YES_OR_NO_PROMPT = "{question}\nAnswer yes or no."  # asked for a word, small models name something instead
 _MOST_REFERENCES = 5
 
 
@@ -62,7 +63,12 @@ def make_task(name: str, samples: Sequence[Sample]) -> Task:
     if name == "pope":
         rule = "F1 with yes as the positive class. An answer is no if its first sentence holds no or not."
         return Task(
-            name, "POPE F1", rule, _SHORT_PROMPT, 12, lambda answer, label: 100.0 * (pope_answer(answer) == label[0])
+            name,
+            "POPE F1",
+            rule,
+            _YES_OR_NO_PROMPT,
+            12,
+            lambda answer, label: 100.0 * (pope_answer(answer) == label[0]),
         )
     if name == "classes":
         classes = ClassNames({sample.references[0] for sample in samples})
