@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tests import tiny
@@ -109,3 +110,36 @@ def test_a_text_only_model_is_refused(tmp_path):
         load_model(str(tmp_path))
     with pytest.raises(ValueError, match="text-only"):
         wrap(model, tiny.tokenizer())
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", tiny.TRAINABLE)
+def test_answers_that_share_a_view_score_as_they_do_alone(saved, family, attention):
+    vlm = load_vlm(saved(family), attn_implementation=attention)
+    floats = [to_picture(image).float().requires_grad_() for image in tiny.images(3)]
+    first, second, third = vlm.view(floats, PROMPTS[:3])
+    views = [second, first, second, third, first, second]
+    answers = [[5, 6, 7, 2], [8], [9, 10], [5, 2], [11, 12, 13, 14, 2], [6]]
+    together = vlm.score(views, answers).log_probs
+    alone = [vlm.score([view], [answer]).log_probs[0] for view, answer in zip(views, answers, strict=True)]
+    torch.testing.assert_close(together, pad_sequence(alone, batch_first=True), atol=2e-4, rtol=0)
+    gradients = [torch.autograd.grad(total, floats, retain_graph=True) for total in (together.sum(), sum(map(sum, alone)))]
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
+
+
+def test_a_shared_prompt_is_read_once_and_llavas_last_layer_not_at_all(saved):
+    vlm, rows, calls = load_vlm(saved("llava")), [], []
+    vlm.model.get_decoder().norm.register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    vlm.tower.encoder.layers[-1].mlp.register_forward_hook(lambda *_: calls.append(1))
+    picture = to_picture(tiny.images(1)[0])
+    vlm.score(vlm.view([picture], PROMPTS[:1]) * 2, [[5, 2], [6, 7, 2]])
+    assert (rows, calls) == ([1], [])
+    vlm.tower_states([picture])  # VT-Attack's semantics term reads that layer
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("family", tiny.TRAINABLE)
+def test_each_view_of_a_mixed_batch_holds_its_own_tower_tokens(saved, family):
+    vlm, pictures = load_vlm(saved(family)), [to_picture(image) for image in tiny.images(4)]
+    for view, picture in zip(vlm.view(pictures, PROMPTS), pictures, strict=True):
+        torch.testing.assert_close(view.tokens, vlm.tower_states([picture])[0].flatten(0, -2), atol=1e-4, rtol=0)

@@ -117,7 +117,8 @@ def _fit_language_model(
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
     for _ in range(steps):
         rows = torch.randint(len(pictures), (_BATCH,))
-        views = [View(inputs, features[None]) for features in model.model.multi_modal_projector(tokens[rows])]
+        projected = model.model.multi_modal_projector(tokens[rows])
+        views = [View(inputs, features[None], tokens[row]) for row, features in zip(rows, projected, strict=True)]
         loss = -vlm.score(views, [ids[answers[row]] for row in rows]).log_probs.sum(1).mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(fitted, 1.0)

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Prompt = str | list[dict[str, Any]]  # plain text, or TRL's list of messages
@@ -52,6 +53,7 @@ class Chat:
                 **({"add_special_tokens": False} if bos and text.startswith(bos) else {}),
             )
             self._cache[key] = {name: inputs[name][0] for name in TOKEN_INPUTS + ROW_INPUTS if name in inputs}
+            self._cache[key]["pixel_count"] = torch.tensor(inputs["pixel_values"].numel())
             if len(self._cache) > _CACHED_PROMPTS:
                 self._cache.popitem(last=False)
         return self._cache[key]

@@ -40,3 +40,20 @@ def swapped_tower(model: Any, tower: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.set_encoder(own, modality="image")
+
+
+@contextmanager
+def unread_layers_skipped(tower: Any, read: list[int]) -> Iterator[None]:
+    """Layers after the last hidden state that is `read` pass their input on. LLaVA reads the last but one."""
+    layers = getattr(getattr(tower, "encoder", None), "layers", [])
+    unread = layers[max(index % (len(layers) + 1) for index in read) :] if read and layers else []
+    own = [vars(layer).get("forward") for layer in unread]  # accelerate's hooks live there
+    for layer in unread:
+        layer.forward = lambda hidden_states, *_, **__: hidden_states
+    try:
+        yield
+    finally:
+        for layer, forward in zip(unread, own, strict=True):
+            del layer.forward
+            if forward is not None:
+                layer.forward = forward

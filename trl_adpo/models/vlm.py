@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .chat import TOKEN_INPUTS, Chat, Prompt
+from .packing import can_pack, pack
 from .pixels import Preprocessor
-from .tower import find_tower
+from .tower import find_tower, unread_layers_skipped
 
 _STACKED_FEATURES = ("paligemma", "gemma3", "internvl")  # these take one tensor; the others a list, one a picture
 
@@ -26,9 +28,10 @@ class View:
 
     inputs: dict[str, Tensor]
     features: Tensor  # (levels, tokens, width). Levels after the first are Qwen3's deepstack features.
+    tokens: Tensor  # (tokens, width): what the projector reads of the tower
 
     def detach(self) -> "View":
-        return View(self.inputs, self.features.detach())
+        return View(self.inputs, self.features.detach(), self.tokens.detach())
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,8 @@ class VisionLanguageModel:
     def view(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[View]:
         """Encode a batch of pictures of any sizes. Differentiable in the weights and in float pictures."""
         inputs = [self.chat.prompt_inputs(prompt, picture) for prompt, picture in zip(prompts, pictures, strict=True)]
-        output = self._encode(pictures, **self._encoder_inputs(inputs))
+        with unread_layers_skipped(self.tower, self._read_layers):
+            output = self._encode(pictures, **self._encoder_inputs(inputs))
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
         features = torch.stack([_rows(level) for level in levels])
         counts = [int((row["input_ids"] == self.config.image_token_id).sum()) for row in inputs]
@@ -104,18 +108,15 @@ class VisionLanguageModel:
                 f"The processor wrote {sum(counts)} image tokens but the model made {features.shape[1]} features. "
                 "Use the processor that belongs to this model."
             )
-        return [View(*pair) for pair in zip(inputs, features.split(counts, dim=1), strict=True)]
+        # In every family, a picture's share of the tower's tokens is its share of the pixel values.
+        tokens, sizes = _rows(self._read_tokens(output)), [int(row["pixel_count"]) for row in inputs]
+        shares = tokens.split([len(tokens) * size // sum(sizes) for size in sizes])
+        return [View(*parts) for parts in zip(inputs, features.split(counts, dim=1), shares, strict=True)]
 
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The tower's patch tokens at the layer that the model reads, and its last layer, tiles side by side."""
         output = self._encode(pictures)
-        layer = getattr(self.config, "vision_feature_layer", None)
-        if layer is None or not output.hidden_states:
-            return output.last_hidden_state, output.last_hidden_state
-        layers = layer if isinstance(layer, list) else [layer]
-        tokens = torch.cat([output.hidden_states[index] for index in layers], dim=-1)
-        has_class_token = self.config.vision_feature_select_strategy == "default"
-        return tokens[:, int(has_class_token) :], output.last_hidden_state
+        return self._read_tokens(output), output.last_hidden_state
 
     def token_grid(self, picture: Tensor) -> Tensor:
         """The tokens of the whole picture, as `(rows, columns, width)`."""
@@ -150,7 +151,10 @@ class VisionLanguageModel:
         return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), None)] for row in rows]
 
     def score(self, views: Sequence[View], answers: Sequence[list[int]]) -> Scores:
-        """Log-probabilities of the answers' tokens. Only answer positions reach the output layer."""
+        """Log-probabilities of the answers' tokens.
+
+        Only answer positions reach the output layer, and a view that is given twice has its prompt read once.
+        """
         rows = [torch.tensor(answer, dtype=torch.long) for answer in answers]
         ids = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
@@ -162,6 +166,18 @@ class VisionLanguageModel:
     @torch.no_grad()
     def answer(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
         return [self.chat.decode(ids) for ids in self.generate(self.view(pictures, prompts), max_new_tokens)]
+
+    @property
+    def _read_layers(self) -> list[int]:
+        """Indices into the tower's hidden states. Empty where the model reads its output."""
+        layer = getattr(self.config, "vision_feature_layer", None)
+        return layer if isinstance(layer, list) else [] if layer is None else [layer]
+
+    def _read_tokens(self, output: Any) -> Tensor:
+        if not self._read_layers or not output.hidden_states:
+            return output.last_hidden_state
+        tokens = torch.cat([output.hidden_states[index] for index in self._read_layers], dim=-1)
+        return tokens[:, int(self.config.vision_feature_select_strategy == "default") :]
 
     @cached_property
     def _encoder_arguments(self) -> set[str]:
@@ -190,13 +206,28 @@ class VisionLanguageModel:
         return output[:, batch["input_ids"].shape[1] :]
 
     def _answer_logits(self, views: Sequence[View], answers: Sequence[Tensor], mask: Tensor) -> Tensor:
+        groups = defaultdict(list)
+        for row, view in enumerate(views):
+            groups[id(view)].append(row)
+        if len(groups) < len(views) and can_pack(self.config):
+            return self._packed_logits(views, answers, list(groups.values()))
+        return self._logits(views, self._batch(views, answers), self._answer_positions(views, mask))
+
+    def _packed_logits(self, views: Sequence[View], answers: Sequence[Tensor], groups: list[list[int]]) -> Tensor:
+        shared = [views[rows[0]] for rows in groups]
+        lengths = [[len(answers[row]) for row in rows] for rows in groups]
+        packing = pack([len(view.inputs["input_ids"]) for view in shared], lengths, self.device)
+        batch = self._batch(shared, [torch.cat([answers[row] for row in rows]) for rows in groups])
+        dtype = self.model.get_input_embeddings().weight.dtype
+        batch |= {"attention_mask": packing.visible.to(dtype).log(), "position_ids": packing.positions}
+        logits = self._logits(shared, batch, packing.predicting.flatten(1)).unflatten(1, packing.predicting.shape[1:])
+        places = sorted((row, group, slot) for group, rows in enumerate(groups) for slot, row in enumerate(rows))
+        return logits[[group for _, group, _ in places], [slot for *_, slot in places]]
+
+    def _logits(self, views: Sequence[View], batch: dict[str, Tensor], positions: Tensor) -> Tensor:
         # Not through __call__: in training this runs inside the model's own call, whose hooks have fired already.
-        return self.model.forward(
-            **self._batch(views, answers),
-            mm_encoder_outputs=self._encoded(views),
-            logits_to_keep=self._answer_positions(views, mask),
-            use_cache=False,
-        ).logits
+        encoded = self._encoded(views)
+        return self.model.forward(**batch, mm_encoder_outputs=encoded, logits_to_keep=positions, use_cache=False).logits
 
     def _answer_positions(self, views: Sequence[View], mask: Tensor) -> Tensor:
         last_prompt_token = torch.tensor([len(view.inputs["input_ids"]) - 1 for view in views], device=mask.device)
