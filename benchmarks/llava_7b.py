@@ -9,7 +9,6 @@ The random checkpoint (13 GB at full depth) is written to a temporary folder and
 
 import argparse
 import gc
-import json
 import math
 import tempfile
 import threading
@@ -18,11 +17,10 @@ from pathlib import Path
 import psutil
 import torch
 from datasets import Dataset
-from safetensors.torch import save_file
+from random_llava import write_random_checkpoint
 from transformers import BitsAndBytesConfig, LlavaConfig, LlavaForConditionalGeneration, PrinterCallback
 
 from trl_adpo import AdPOConfig, AdPOTrainer
-from trl_adpo.demo.pocket import word_processor
 from trl_adpo.demo.shapes import draw_shapes
 
 GIB = 2**30
@@ -48,15 +46,17 @@ def computed_budget(model, options):
     patches, batch = (vision.image_size // vision.patch_size) ** 2 + 1, options.batch_size
     tokens = patches + PROMPT_TOKENS + options.max_completion_length
     tower_states = batch * patches * vision.num_hidden_layers * vision.hidden_size
-    checkpoints = 2 * 4 * tower_states  # each layer's float32 input, for clean and attacked pictures
+    pairs = math.ceil(batch / AdPOConfig.pair_every)
+    checkpoints = 4 * tower_states * (1 + pairs / batch)  # each layer's float32 input, for attacked and clean pictures
     one_layer = tokens * (32 * text.hidden_size + 8 * text.intermediate_size)  # a row's activations in a decoder layer
     decoder_states = tokens * text.num_hidden_layers * text.hidden_size
     logits = 4 * 4 * options.max_completion_length * text.vocab_size
+    row = 2 * decoder_states + 3 * one_layer // 2 + logits
     phases = {
-        # About 48 bytes are kept for each channel of a token in a layer, and a bfloat16 copy of the weights.
-        "attack": 48 * tower_states + 2 * size(tower),
-        "generation": checkpoints + 2 * batch * (4 * decoder_states + one_layer // 2),
-        "scoring": checkpoints + 3 * batch * (2 * decoder_states + 3 * one_layer // 2 + logits),
+        # The tower keeps about 48 bytes for each channel of a token in a layer, and a bfloat16 copy of its weights.
+        "attack": 48 * tower_states + 2 * size(tower) + batch * row,
+        "generation": checkpoints + batch * (4 * decoder_states + one_layer // 2),
+        "scoring": checkpoints + (batch + pairs) * row,
         "optimizer": 4 * size(tower),
     }
     return {
@@ -66,23 +66,6 @@ def computed_budget(model, options):
         "reference tower": 4 * size(tower),
         f"activations ({max(phases, key=phases.get)})": max(phases.values()),
     }
-
-
-def write_random_checkpoint(model, folder):
-    places = {}
-    for number, (name, shape) in enumerate(model.named_parameters()):
-        weight = torch.empty(shape.shape, dtype=torch.bfloat16)
-        if weight.ndim == 1:
-            weight.fill_("norm" in name and name.endswith("weight"))
-        else:
-            weight.uniform_(-1, 1).div_(math.sqrt(weight[0].numel()))
-        places[name] = f"model-{number}.safetensors"
-        save_file({name: weight}, folder / places[name], {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-    model.config.save_pretrained(folder)
-    vision = model.config.vision_config
-    words = [f"w{number}" for number in range(model.config.text_config.vocab_size - 32)]
-    word_processor(words, vision.patch_size, vision.image_size).save_pretrained(folder)
 
 
 def peak_memory(trainer, idle):
@@ -109,7 +92,7 @@ def main():
     for name, default in {
         "layers": 32,
         "batch_size": 4,
-        "attack_steps": 10,
+        "attack_steps": AdPOConfig.attack_steps,
         "max_completion_length": 32,
         "steps": 3,
     }.items():

@@ -4,6 +4,8 @@ epsilon: 2/255  # the paper also trains at 4/255
 epsilon_warmup_steps: 0
 attack_steps: 10
 attack_step_size: 1/255
+attack_objective: features
+pair_every: 1
 prompt: What is the content of the image?
 max_completion_length: 32
 chosen_from: policy
@@ -15,6 +17,8 @@ lm_token_weighting: false
 feature_weight: 0.0
 
 learning_rate: 1.0e-5
+adam_beta1: 0.9
+adam_beta2: 0.999
 weight_decay: 1.0e-4
 warmup_steps: 0
 num_train_epochs: 2

@@ -2,7 +2,6 @@
 # Add --dataset_name.
 model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
 epsilon: 4/255
-attack_steps: 3
 per_device_train_batch_size: 2
 max_steps: 4
 logging_steps: 1

@@ -123,7 +123,9 @@ def test_answers_that_share_a_view_score_as_they_do_alone(saved, family, attenti
     together = vlm.score(views, answers).log_probs
     alone = [vlm.score([view], [answer]).log_probs[0] for view, answer in zip(views, answers, strict=True)]
     torch.testing.assert_close(together, pad_sequence(alone, batch_first=True), atol=2e-4, rtol=0)
-    gradients = [torch.autograd.grad(total, floats, retain_graph=True) for total in (together.sum(), sum(map(sum, alone)))]
+    gradients = [
+        torch.autograd.grad(total, floats, retain_graph=True) for total in (together.sum(), sum(map(sum, alone)))
+    ]
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
 
 

@@ -12,7 +12,13 @@ from trl_adpo import AdPOConfig, AdPOTrainer
 PROMPT = "what is this ?"
 CHOSEN = ["a cat sits . the grass is red", "a dog", "the bird runs . a cat", "a red cat on grass"]
 REJECTED = ["a cat sits . a blue dog", "the blue bird sits on a cat", "the dog runs . a cat", "no"]
-PAPER = {"chosen_from": "policy", "mask_ties": False, "feature_weight": 0.0}
+PAPER = {
+    "chosen_from": "policy",
+    "mask_ties": False,
+    "feature_weight": 0.0,
+    "attack_objective": "features",
+    "pair_every": 1,
+}
 PLAIN_SGD = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0.0, "learning_rate": 2e-3}
 
 
@@ -24,6 +30,8 @@ def config(output_dir, **settings):
         "max_steps": 2,
         "per_device_train_batch_size": 4,
         "learning_rate": 1e-3,
+        "warmup_steps": 0,
+        "epsilon_warmup_steps": 0,
         "logging_steps": 1,
         "save_strategy": "no",
         "disable_tqdm": True,

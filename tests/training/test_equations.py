@@ -3,9 +3,10 @@
 import pytest
 import torch
 from datasets import Dataset
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import cross_entropy, logsigmoid
 from trl import DPOConfig, DPOTrainer
 
+from tests import tiny
 from tests.training.helpers import (
     CHOSEN,
     PAPER,
@@ -20,9 +21,12 @@ from tests.training.helpers import (
     trainer_for,
     weights,
 )
-from trl_adpo.images import to_image
+from trl_adpo import DataCollatorForAdPO
+from trl_adpo.images import to_image, to_picture
+from trl_adpo.models import wrap
 from trl_adpo.training.config import TRL_LOSSES
 from trl_adpo.training.losses import first_differing_sentence
+from trl_adpo.training.rows import read_rows
 
 BETA = 0.1
 
@@ -71,8 +75,8 @@ def test_online_pairs_follow_eq_4_to_6(saved, tmp_path):
 
     def recording(*args):
         made = pair(*args)
-        images = [to_image(picture) for picture in made.pictures]
-        columns = zip(images[:4], images[4:], made.answers[:4], made.answers[4:], strict=True)
+        clean, attacked = (map(to_image, pictures) for pictures in (made.clean, made.attacked))
+        columns = zip(clean, attacked, made.chosen, made.rejected, strict=True)
         batches.append(
             [dict(zip(("image", "adversarial_image", "chosen", "rejected"), row, strict=True)) for row in columns]
         )
@@ -85,11 +89,12 @@ def test_online_pairs_follow_eq_4_to_6(saved, tmp_path):
 
 
 @pytest.mark.parametrize("dataset", [given_pairs, pictures])
-def test_batch_4x1_equals_1x4(saved, tmp_path, dataset):
+@pytest.mark.parametrize("pair_every", [3, 4])
+def test_batch_4x1_equals_1x4(saved, tmp_path, dataset, pair_every):
     results = []
     for size, accumulation in ((4, 1), (1, 4)):
         sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
-        trainer = trainer_for(saved("llava"), tmp_path, dataset(), **sizes, **PLAIN_SGD)
+        trainer = trainer_for(saved("llava"), tmp_path, dataset(), pair_every=pair_every, **sizes, **PLAIN_SGD)
         trainer.train()
         results.append((weights(trainer.model), logged(trainer, "loss")))
     torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=1e-5)
@@ -203,19 +208,25 @@ def test_where_the_first_differing_sentence_starts(chosen, rejected, start):
     )
 
 
+def tower_tokens(model, processor, image):
+    pixels = processor.image_processor(image, return_tensors="pt")["pixel_values"]
+    return model.model.vision_tower(pixels, output_hidden_states=True).hidden_states[-2][0, 1:]
+
+
 def test_token_weighting_and_the_feature_term(saved, tmp_path):
     settings = {"lm_token_weighting": True, "feature_weight": 3.0, "loss_weights": [0.0]}
     loss, _, (twin, reference, processor), model = one_batch(saved, tmp_path, given_pairs(), **settings)
 
-    def features(owner, image):
-        return owner.get_image_features(
-            processor.image_processor(image, return_tensors="pt")["pixel_values"]
-        ).pooler_output[0]
-
     terms = []
     for row in given_pairs():
-        log_probs, anchor = row_terms(twin, reference, processor, row)[2], features(reference, row["image"]).detach()
-        distance = sum((features(twin, row[name]) - anchor).square().sum() for name in ("image", "adversarial_image"))
+        log_probs, anchor = (
+            row_terms(twin, reference, processor, row)[2],
+            tower_tokens(reference, processor, row["image"]).detach(),
+        )
+        distance = sum(
+            (tower_tokens(twin, processor, row[name]) - anchor).square().sum()
+            for name in ("image", "adversarial_image")
+        )
         terms.append(-(log_probs.detach().exp() * log_probs).sum() + 3.0 * distance / anchor.square().sum())
     assert_same_loss_and_gradient(loss, model, torch.stack(terms).mean(), twin)
 
@@ -229,3 +240,49 @@ def test_ties_give_no_preference_gradient(saved, tmp_path, loss_type, mask_ties)
     trainer.train()
     assert bool(changed(before, weights(trainer.model))) != mask_ties
     assert logged(trainer, "attack/changed") == [0, 0]
+
+
+@pytest.mark.parametrize("chosen_from", ["reference", "policy"])
+@pytest.mark.parametrize("attack_objective", ["mixed", "features"])
+def test_only_pairs_add_terms_on_the_clean_picture(saved, tmp_path, chosen_from, attack_objective):
+    (model, processor), (twin, _), (reference, _) = (stock(saved("llava", tower_seed=seed)) for seed in (1, 1, 0))
+    settings = {"chosen_from": chosen_from, "attack_objective": attack_objective, "feature_weight": 3.0}
+    extra = {"ref_model": reference, "processing_class": processor}
+    trainer = trainer_for(model, tmp_path, extra=extra, mask_ties=False, **settings)
+    rows = list(given_pairs().remove_columns(["chosen", "rejected"]))
+    rows[2]["rejected"] = "a dog"  # the first row pairs by its place, and this one because it brings an answer
+    loss = trainer.compute_loss(model, read_rows(rows, None))
+
+    def answer(speaker, image):
+        vlm = wrap(speaker, processor)
+        return vlm.generate(vlm.view([to_picture(image)], [PROMPT]), 4)[0]
+
+    terms = []
+    for place, row in enumerate(rows):
+        chosen = answer(twin if chosen_from == "policy" else reference, row["image"])
+        row = {"chosen": chosen, "rejected": answer(twin, row["adversarial_image"]), **row}
+        preference, adversarial = eq_4_and_5(twin, reference, processor, [row])
+        anchor = tower_tokens(reference, processor, row["image"]).detach()
+        drift, moved = (
+            (tower_tokens(twin, processor, row[name]) - anchor).square().sum() / anchor.square().sum()
+            for name in ("image", "adversarial_image")
+        )
+        terms.append(adversarial + 3 * moved + (preference + 3 * drift) * (place in (0, 2)))
+    assert_same_loss_and_gradient(loss, model, torch.stack(terms).mean(), twin)
+
+
+def test_the_default_attack_is_one_step_up_the_mixed_loss(saved):
+    (model, processor), (reference, _) = stock(saved("llava", tower_seed=1)), stock(saved("llava"))
+    image = tiny.images(2)[1]  # of the model's own size, so that preprocessing only rescales it
+    rows = [{"image": image, "chosen": "a red cat"}]
+    start, attacked = (
+        DataCollatorForAdPO(model, processor, reference, prompt=PROMPT, **step)(rows)["adversarial_images"][0]
+        for step in ({"attack_step_size": 1e-9}, {})
+    )
+    inputs = processor(text=f"<s>USER : <image> {PROMPT} ASSISTANT : a red cat</s>", images=start, return_tensors="pt")
+    pixels, anchor = inputs["pixel_values"].requires_grad_(), tower_tokens(reference, processor, image)
+    moved = model.model.vision_tower(pixels, output_hidden_states=True).hidden_states[-2][0, 1:]
+    surprise = cross_entropy(model(**inputs).logits[0, -5:-1], inputs["input_ids"][0, -4:], reduction="sum")
+    (gradient,) = torch.autograd.grad((moved - anchor).square().sum() / anchor.square().sum() + 0.1 * surprise, pixels)
+    expected = (to_picture(image) + 4 * gradient[0].sign()).clamp(0, 255)
+    assert (to_picture(attacked) == expected).float().mean() > 0.999

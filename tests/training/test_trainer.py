@@ -12,6 +12,7 @@ from transformers import BitsAndBytesConfig, LlamaModel, TrainerCallback
 
 from tests import tiny
 from tests.training.helpers import (
+    PAPER,
     PROMPT,
     changed,
     config,
@@ -26,7 +27,7 @@ from trl_adpo import AdPOTrainer, DataCollatorForAdPO, attack, load_images
 from trl_adpo.images import to_picture
 from trl_adpo.models import load_vlm
 from trl_adpo.models.tower import tower_prefix
-from trl_adpo.training import collator as collator_module
+from trl_adpo.training import attack as attack_module
 
 LORA = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
 
@@ -72,15 +73,16 @@ def test_one_language_model_and_a_frozen_tower_as_the_reference(saved, tmp_path)
     assert not any("layers.2." in name or "post_layernorm" in name for name in moved)  # LLaVA reads layer -2
 
 
-def test_each_tower_encodes_each_picture_once(saved, tmp_path):
-    trainer = trainer_for(saved("llava"), tmp_path, max_steps=1, attack_steps=3)
+@pytest.mark.parametrize(("settings", "pairs"), [(PAPER, 4), ({}, 1)])
+def test_each_tower_encodes_each_picture_once(saved, tmp_path, settings, pairs):
+    trainer = trainer_for(saved("llava"), tmp_path, max_steps=1, attack_steps=3, **settings)
     counts = {"policy": 0, "reference": 0}
     for name, tower in (("policy", trainer.vlm.tower), ("reference", trainer.ref_model)):
         tower.register_forward_pre_hook(
             lambda _, inputs, name=name: counts.update({name: counts[name] + len(inputs[0])})
         )
     trainer.train()
-    assert counts == {"policy": 4 * (3 + 2), "reference": 4 * 2}
+    assert counts == {"policy": 4 * (3 + 1) + pairs, "reference": 4 + pairs}
 
 
 def test_the_attack_uses_its_whole_budget_and_leaves_no_gradient(saved):
@@ -107,7 +109,7 @@ def test_the_attack_meets_the_current_weights(saved, tmp_path, monkeypatch):
     trainer = trainer_for(saved("llava"), tmp_path, pictures(8), dataloader_num_workers=2, **sizes)
     watched, at_attack, at_step = trainer.vlm.tower.embeddings.patch_embedding.weight, [], []
 
-    def spy(objective, *args, pgd=collator_module.pgd, **kwargs):
+    def spy(objective, *args, pgd=attack_module.pgd, **kwargs):
         at_attack.append(trainer.vlm.tower.embeddings.patch_embedding.weight.sum().item())
         accumulated = None if watched.grad is None else watched.grad.clone()
         found = pgd(objective, *args, **kwargs)
@@ -118,7 +120,7 @@ def test_the_attack_meets_the_current_weights(saved, tmp_path, monkeypatch):
         def on_pre_optimizer_step(self, *args, **kwargs):
             at_step.extend([watched.sum().item()] * 2)
 
-    monkeypatch.setattr(collator_module, "pgd", spy)
+    monkeypatch.setattr(attack_module, "pgd", spy)
     trainer.add_callback(Watch)
     trainer.train()
     assert at_attack == at_step
@@ -172,8 +174,8 @@ def test_a_given_collator_shares_its_settings(saved, tmp_path):
 def test_epsilon_warms_up_in_whole_levels(saved, tmp_path):
     trainer = trainer_for(saved("llava"), tmp_path, max_steps=6, epsilon_warmup_steps=4, attack_steps=1)
     pair, budgets = trainer.data_collator.pair, []
-    trainer.data_collator.pair = lambda rows, step, epsilon, *rest: (
-        budgets.append(round(255 * epsilon)) or pair(rows, step, epsilon, *rest)
+    trainer.data_collator.pair = lambda rows, search, *rest: (
+        budgets.append(round(255 * search.epsilon)) or pair(rows, search, *rest)
     )
     trainer.train()
     assert budgets == [1, 2, 3, 4, 4, 4]
@@ -192,7 +194,7 @@ def test_what_a_user_watches(saved, tmp_path, capsys):
     assert "[bold]what[/nope]" in shown
     assert "\x1b[2J" not in shown
     samples = [json.loads(line) for line in (tmp_path / "completions.jsonl").read_text().splitlines()]
-    assert [sample["step"] for sample in samples] == [1] * 4 + [2] * 4
+    assert [sample["step"] for sample in samples] == [1, 2]  # one pair in each batch of four
 
 
 def test_evaluate_shows_a_collapse(saved, tmp_path):
@@ -247,6 +249,35 @@ def test_nothing_accumulates_over_steps(saved, tmp_path):
     ).train()
     assert counts[1][0] == counts[0][0]
     assert counts[1][1] <= counts[0][1]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_attack_recomputes_the_language_model_only_with_checkpointing(saved, tmp_path, checkpointing):
+    trainer = trainer_for(saved("llava"), tmp_path, activation_checkpointing=checkpointing, max_steps=1)
+    trainer.train()
+    passes = []
+    trainer.model.get_decoder().layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(1))
+    trainer.data_collator([{"image": tiny.images(1)[0], "chosen": "a cat", "rejected": "a dog"}])
+    assert len(passes) == trainer.args.attack_steps * (1 + checkpointing)
+
+
+@pytest.mark.parametrize(
+    ("weights", "rate"), [(10**5, 5e-5), (22 * 10**6, 4.5e-5), (86 * 10**6, 1.2e-5), (10**9, 1e-5)]
+)
+def test_the_default_rate_falls_with_the_towers_size(tmp_path, weights, rate):
+    default, given = config(tmp_path, learning_rate=None), config(tmp_path, learning_rate=3e-4)
+    for args in (default, given):
+        args.suit_the_tower(weights)
+    assert (default.learning_rate, given.learning_rate) == (rate, 3e-4)
+
+
+def test_evaluation_attacks_for_longer_than_one_step_training(saved, tmp_path, monkeypatch):
+    trainer = trainer_for(saved("llava"), tmp_path, attack_steps=1, extra={"eval_dataset": pictures()})
+    steps, pgd = [], attack_module.pgd
+    monkeypatch.setattr(attack_module, "pgd", lambda *args, **kwargs: steps.append(args[3]) or pgd(*args, **kwargs))
+    trainer.train()
+    trainer.evaluate()
+    assert steps == [1, 1, 10]
 
 
 def test_checkpointing_changes_nothing(saved, tmp_path):

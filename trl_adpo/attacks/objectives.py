@@ -8,17 +8,38 @@ from torch import Tensor
 from ..models import Prompt, View, VisionLanguageModel
 from .searches import Objective
 
+_ANSWER_SHARE = 0.1
 
-def squared_distances(views: Sequence[View], targets: Sequence[View]) -> Tensor:
-    pairs = zip(views, targets, strict=True)
-    return torch.stack([(view.features.float() - target.features.float()).square().sum() for view, target in pairs])
+
+def relative_distances(views: Sequence[View], targets: Sequence[View]) -> Tensor:
+    """The tower tokens' squared distances as shares of each target's energy, a scale that all models have."""
+    pairs = [(view.tokens.float(), target.tokens.float()) for view, target in zip(views, targets, strict=True)]
+    energies = torch.stack([target.square().sum() for _, target in pairs]).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.stack([(own - target).square().sum() for own, target in pairs]) / energies
 
 
 def feature_distance(vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[View]) -> Objective:
     """AdPO's Eq. 1, on the features that the language model receives."""
 
     def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
-        return squared_distances(vlm.view(pictures, [prompts[row] for row in rows]), [targets[row] for row in rows])
+        views = zip(vlm.view(pictures, [prompts[row] for row in rows]), rows, strict=True)
+        return torch.stack([(view.features.float() - targets[row].features).square().sum() for view, row in views])
+
+    return objective
+
+
+def mixed_loss(
+    vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[View], answers: Sequence[list[int]]
+) -> Objective:
+    """The tower tokens' relative distance plus a share of the answers' cross-entropy.
+
+    The distance has no slope at the clean picture, so it takes many steps to climb. The answer's loss has one.
+    """
+
+    def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
+        views = vlm.view(pictures, [prompts[row] for row in rows])
+        likelihood = vlm.score(views, [answers[row] for row in rows]).log_probs.sum(1)
+        return relative_distances(views, [targets[row] for row in rows]) - _ANSWER_SHARE * likelihood
 
     return objective
 

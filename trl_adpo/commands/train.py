@@ -13,7 +13,7 @@ from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from ..demo import quick_start
 from ..files import unused_folder
-from ..images import load_images
+from ..images import load_images, open_dataset
 from ..models import load_processor
 from ..options import option
 from ..training import AdPOConfig, AdPOTrainer
@@ -102,7 +102,9 @@ def _pocket_model(args: AdPOConfig) -> str:
 
 def _datasets(data: ScriptArguments, args: AdPOConfig) -> tuple[Any, Any]:
     def load(source: str, split: str) -> Any:
-        return load_images(source, split, name=data.dataset_config, streaming=data.dataset_streaming)
+        # The trainer decodes a Hub dataset's images itself, and a stream left as it is keeps its class names.
+        read = load_images if Path(source).expanduser().exists() else open_dataset
+        return read(source, split, name=data.dataset_config, streaming=data.dataset_streaming)
 
     train = load(data.dataset_name, data.dataset_train_split) if data.dataset_name else quick_start.training_pictures(0)
     held_out = None

@@ -16,17 +16,7 @@ from .picture import draw_before_and_after
 from .pocket import fit_pocket_model
 from .shapes import draw_shapes
 
-RECIPE: dict[str, Any] = {
-    "epsilon": 4 / 255,
-    "epsilon_warmup_steps": 0.5,
-    "attack_steps": 2,
-    "attack_step_size": 3 / 255,
-    "max_completion_length": 8,
-    "max_steps": 120,
-    "learning_rate": 5e-5,
-    "warmup_steps": 5,
-    "logging_steps": 30,
-}
+RECIPE: dict[str, Any] = {"max_completion_length": 8, "max_steps": 160, "logging_steps": 40}
 _FITTING, _TRAINING, _HELD_OUT = 1024, 1024, 100
 _HEADLINE = "quick 4/255"
 

@@ -36,13 +36,6 @@ def load_target(name: str, device: torch.device, settings: AttackSettings) -> En
     return vlm
 
 
-def load_text_encoder(name: str | None, device: torch.device) -> ContrastiveEncoder | None:
-    encoder = load_encoder(name, device) if name else None
-    if encoder and not encoder.has_text:
-        raise ValueError(f"{name} has no text encoder. Name a whole CLIP or SigLIP.")
-    return encoder
-
-
 def add_gaussian_noise(picture: Tensor, deviation: float, generator: torch.Generator) -> Tensor:
     """Rounded to whole levels. A float picture's gradient passes straight through."""
     noise = torch.randn(picture.shape, generator=generator).to(picture.device) * (255 * deviation)

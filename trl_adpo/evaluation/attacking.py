@@ -19,7 +19,8 @@ from ..attacks import Attack, check_epsilon, seed_for
 from ..attacks.tokens import Encoder
 from ..files import atomic_file
 from ..images import read_picture, to_image
-from .attacker import Attacker, load_target, load_text_encoder
+from ..models import load_text_encoder
+from .attacker import Attacker, load_target
 from .config import AttackConfig, AttackSettings
 from .runs import Run, describe, picture_batches, process_state, suitable_batch_size, versions
 from .samples import Sample, choose, digest, read_samples
@@ -50,7 +51,8 @@ def attack(
     if captions is not None and len(captions) != len(images):
         raise ValueError(f"There are {len(images)} images but {len(captions)} captions.")
     target = load_target(model, process_state().device, options) if isinstance(model, str) else model
-    attacker = Attacker(target, load_text_encoder(options.text_encoder, target.device))
+    paired = load_text_encoder(options.text_encoder, target.device) if options.text_encoder else None
+    attacker = Attacker(target, paired)
     chosen = attacker.resolve(options.named(attack), captions is not None)
     results = []
     size = options.batch_size or suitable_batch_size(target)
@@ -79,7 +81,7 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> dict[s
 
     device = process_state().device
     target = load_target(config.model, device, config)
-    attacker = Attacker(target, load_text_encoder(config.text_encoder, device))
+    attacker = Attacker(target, load_text_encoder(config.text_encoder, device) if config.text_encoder else None)
     chosen = attacker.resolve(config.named(config.attack), task == "captions" or config.caption is not None)
     if chosen.name != config.attack:
         logger.warning("The semantics term needs a paired text encoder and a caption. Running `%s`.", chosen.name)

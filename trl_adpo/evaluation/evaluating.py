@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..files import write_json
-from ..models import VisionLanguageModel, load_processor
+from ..models import VisionLanguageModel, load_processor, load_text_encoder
 from ..models.loading import require_vlm
-from .attacker import load_target, load_text_encoder
+from .attacker import load_target
 from .conditions import Condition, list_conditions
 from .config import EvaluationConfig
 from .report import write_report
@@ -33,7 +32,7 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> dict[st
     for name in config.model:
         require_vlm(name, trust_remote_code=config.trust_remote_code)
         load_processor(name, trust_remote_code=config.trust_remote_code)
-    paired, judge = (load_text_encoder(name, torch.device("cpu")) for name in (config.text_encoder, config.clip_model))
+    paired, judge = (load_text_encoder(name) if name else None for name in (config.text_encoder, config.clip_model))
 
     transfers = [condition.provenance() for condition in conditions if condition.folder]
     run = Run(

@@ -1,7 +1,7 @@
 """A vision-language model as pixels -> features -> answers and log-probabilities. All per-family knowledge."""
 
 from .chat import Prompt
-from .encoders import ContrastiveEncoder, load_encoder
+from .encoders import ContrastiveEncoder, load_encoder, load_text_encoder
 from .loading import load_model, load_processor, load_vlm, wrap
 from .vlm import Scores, View, VisionLanguageModel
 
@@ -14,6 +14,7 @@ __all__ = [
     "load_encoder",
     "load_model",
     "load_processor",
+    "load_text_encoder",
     "load_vlm",
     "wrap",
 ]

@@ -137,6 +137,13 @@ def load_encoder(name: str, device: torch.device | str = "cpu", **kwargs: Any) -
     )
 
 
+def load_text_encoder(name: str, device: torch.device | str = "cpu") -> ContrastiveEncoder:
+    encoder = load_encoder(name, device)
+    if not encoder.has_text:
+        raise ValueError(f"{name} has no text encoder. Name a whole CLIP or SigLIP.")
+    return encoder
+
+
 def _load_open_clip(name: str, device: torch.device | str) -> OpenClipEncoder:
     open_clip = import_open_clip()
     architecture, weights = name.removeprefix(OPEN_CLIP_PREFIX), None

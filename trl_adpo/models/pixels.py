@@ -38,3 +38,9 @@ class Preprocessor:
     def _run(self, pictures: Sequence[Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
         images = [[picture] for picture in pictures] if self.nested else list(pictures)
         return dict(self.image_processor(images, **kwargs))
+
+
+def by_picture(rows: Tensor, inputs: Sequence[dict[str, Tensor]]) -> tuple[Tensor, ...]:
+    """Split a tower's tiles or tokens. In every family, a picture's share of them is its share of the pixel values."""
+    sizes = [int(row["pixel_count"]) for row in inputs]
+    return rows.split([len(rows) * size // sum(sizes) for size in sizes])

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .chat import TOKEN_INPUTS, Chat, Prompt
 from .packing import can_pack, pack
-from .pixels import Preprocessor
+from .pixels import Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
 
 _STACKED_FEATURES = ("paligemma", "gemma3", "internvl")  # these take one tensor; the others a list, one a picture
@@ -108,10 +108,8 @@ class VisionLanguageModel:
                 f"The processor wrote {sum(counts)} image tokens but the model made {features.shape[1]} features. "
                 "Use the processor that belongs to this model."
             )
-        # In every family, a picture's share of the tower's tokens is its share of the pixel values.
-        tokens, sizes = _rows(self._read_tokens(output)), [int(row["pixel_count"]) for row in inputs]
-        shares = tokens.split([len(tokens) * size // sum(sizes) for size in sizes])
-        return [View(*parts) for parts in zip(inputs, features.split(counts, dim=1), shares, strict=True)]
+        tokens = by_picture(_rows(self._read_tokens(output)), inputs)
+        return [View(*parts) for parts in zip(inputs, features.split(counts, dim=1), tokens, strict=True)]
 
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The tower's patch tokens at the layer that the model reads, and its last layer, tiles side by side."""

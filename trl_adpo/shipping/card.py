@@ -11,6 +11,11 @@ from jinja2 import Environment, StrictUndefined
 from .artefact import HardenedTower
 
 Artefact = Literal["model", "adapter", "tower"]
+_METHODS = {
+    "adpo": "[AdPO](https://arxiv.org/abs/2504.01735)",
+    "fare": "[FARE](https://arxiv.org/abs/2402.12336)",
+    "tecoa": "[TeCoA](https://arxiv.org/abs/2212.07016)",
+}
 
 
 def _cell(value: Any) -> str:
@@ -32,18 +37,20 @@ def model_card(
     tags: list[str] | None = None,
 ) -> str:
     """`location` is the Hub name or folder that the snippet loads. `results` is an evaluation's `results.json`."""
+    method = str(tower.settings.get("method", "adpo"))
     metadata = ModelCardData(
         base_model=tower.base_model,
         datasets=[dataset_name] if dataset_name else None,
         library_name={"model": "transformers", "adapter": "peft", "tower": "trl-adpo"}[artefact],
         pipeline_tag="image-feature-extraction" if artefact == "tower" else "image-text-to-text",
-        tags=sorted({"adpo", "adversarial-robustness", "trl", *(tags or [])}),
+        tags=sorted({method, "adversarial-robustness", "trl", *(tags or [])}),
     )
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters.update(cell=_cell, python=repr)
     template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
     return template.render(
         metadata=metadata.to_yaml(),
+        method=_METHODS.get(method, _cell(method)),
         tower=tower,
         artefact=artefact,
         location=location,

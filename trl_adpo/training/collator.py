@@ -1,8 +1,6 @@
 """From pictures to preference pairs: attack the tower as it is now, then let the model describe both pictures."""
 
-import logging
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,28 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..attacks import pgd, seed_for
-from ..attacks.objectives import feature_distance
+from ..attacks.objectives import feature_distance, mixed_loss
 from ..images import to_image
 from ..models import Prompt, View, wrap
+from .attack import TrainingAttack
 from .config import PairSettings
 from .policy import Reference
 from .rows import Row, read_rows
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass
 class Pairs:
-    """Each (tower, picture) is encoded once. Lists named for a tower hold the clean pictures, then the attacked."""
+    """Every row has an attacked picture and a chosen answer. The first `len(rejected)` rows are whole pairs."""
 
     prompts: list[Prompt]
-    pictures: list[Tensor]
-    policy: list[View]
-    reference: list[View]
-    answers: list[list[int]]  # the chosen, then the rejected
-    texts: list[str]
+    clean: list[Tensor]
+    attacked: list[Tensor]
+    chosen: list[list[int]]
+    rejected: list[list[int]]
+    texts: list[tuple[str, str]]  # each pair's chosen and rejected answer
+    # Each (tower, picture) is encoded once.
+    reference: list[View]  # every clean picture, then the pairs' attacked ones
+    policy: list[View]  # the pairs' clean pictures, then every attacked one
     faulty: int  # pictures whose attack met a dead or NaN gradient
 
     def __len__(self) -> int:
@@ -41,7 +41,20 @@ class Pairs:
 
     @property
     def changed(self) -> list[bool]:
-        return [chosen != rejected for chosen, rejected in zip(self.texts, self.texts[len(self) :], strict=False)]
+        return [chosen != rejected for chosen, rejected in self.texts]
+
+    @property
+    def answers(self) -> list[list[int]]:
+        """The pairs' chosen answers, then their rejected ones. `paired_policy` and `paired_reference` line up."""
+        return self.chosen[: len(self.rejected)] + self.rejected
+
+    @property
+    def paired_policy(self) -> list[View]:
+        return self.policy[: 2 * len(self.rejected)]
+
+    @property
+    def paired_reference(self) -> list[View]:
+        return self.reference[: len(self.rejected)] + self.reference[len(self) :]
 
 
 class DataCollatorForAdPO(PairSettings):
@@ -49,8 +62,8 @@ class DataCollatorForAdPO(PairSettings):
 
     A call returns `prompt`, `images`, `adversarial_images`, `chosen` and `rejected`, as lists. A row may bring its own
     `prompt`, `adversarial_image`, `chosen` or `rejected`. The keyword arguments are `AdPOConfig`'s `epsilon`,
-    `attack_steps`, `attack_step_size`, `prompt`, `max_completion_length`, `chosen_from` and `max_image_side`.
-    The reference is `ref_model`'s tower, or else the model's tower as it is now.
+    `attack_steps`, `attack_step_size`, `attack_objective`, `prompt`, `max_completion_length`, `chosen_from` and
+    `max_image_side`. The reference is `ref_model`'s tower, or else the model's tower as it is now.
     """
 
     def __init__(self, model: Any, processor: Any, ref_model: Any = None, *, seed: int = 42, **settings: Any) -> None:
@@ -79,74 +92,95 @@ class DataCollatorForAdPO(PairSettings):
             raise ValueError("No image in this batch can be read.")
         self._calls += 1
         with torch.no_grad():
-            pairs = self.pair(rows, self._calls, self.epsilon)
-        images, count = [to_image(picture) for picture in pairs.pictures], len(pairs)
+            pairs = self.pair(rows, self.search(self._calls, self.epsilon))
         return {
             "prompt": pairs.prompts,
-            "images": images[:count],
-            "adversarial_images": images[count:],
-            "chosen": pairs.texts[:count],
-            "rejected": pairs.texts[count:],
+            "images": [to_image(picture) for picture in pairs.clean],
+            "adversarial_images": [to_image(picture) for picture in pairs.attacked],
+            "chosen": [chosen for chosen, _ in pairs.texts],
+            "rejected": [rejected for _, rejected in pairs.texts],
             "pairs": pairs,
         }
 
-    def pair(self, rows: Sequence[Row], step: int, epsilon: float, needs_attacked_reference: bool = True) -> Pairs:
-        """With gradients enabled, the policy's features keep their graph, so the loss need not encode again."""
-        prompts = [row.prompt or self.prompt for row in rows]
-        clean = [row.picture for row in rows]
+    def search(self, step: int, epsilon: float) -> TrainingAttack:
+        return TrainingAttack(epsilon, self.attack_steps, self.attack_step_size, self.seed, step, self.vlm.device)
+
+    def prompts(self, rows: Sequence[Row]) -> list[Prompt]:
+        return [row.prompt or self.prompt for row in rows]
+
+    def pair(
+        self, rows: Sequence[Row], search: TrainingAttack, count: int | None = None, attacked_reference: bool = True
+    ) -> Pairs:
+        """The first `count` rows become whole pairs; by default all do.
+
+        With gradients enabled, the policy's features keep their graph, so the loss need not encode again.
+        """
+        count = len(rows) if count is None else count
+        prompts, clean = self.prompts(rows), [row.picture for row in rows]
+        chosen = self._given([row.chosen for row in rows], prompts)
+        rejected = self._given([row.rejected for row in rows], prompts)
+        from_policy, mixed = self.chosen_from == "policy", self.attack_objective == "mixed"
+        with self.inference(), torch.no_grad():
+            with self.timed("attack"), self.reference.active():
+                reference = self.vlm.view(clean, prompts)
+            if mixed or (from_policy and count < len(rows)):
+                chosen = self._complete(chosen, self.vlm.view(clean, prompts) if from_policy else reference)
+            with self.timed("attack"), self._language_model_checkpointed():
+                known = (self.vlm, prompts, reference)
+                objective = mixed_loss(*known, chosen) if mixed else feature_distance(*known)
+                attacked, faulty = search.run(objective, rows)
+            if attacked_reference and count:
+                with self.reference.active():
+                    reference = reference + self.vlm.view(attacked[:count], prompts[:count])
+        policy = self.policy_views(prompts, clean[:count], attacked)
+
+        # Whatever is still missing comes from one call. Rows past `count` need no view if their answer is known.
+        speakers = reference[: len(rows)]
+        if from_policy:
+            speakers[:count] = policy[:count]
         with self.inference():
-            with self.timed("attack"):
-                with self.reference.active():
-                    reference = self.vlm.view(clean, prompts)
-                attacked, faulty = self._attack(rows, prompts, reference, step, epsilon)
-            if needs_attacked_reference:
-                with self.reference.active():
-                    reference += self.vlm.view(attacked, prompts)
-        policy = self.vlm.view(clean + attacked, prompts * 2)
+            answers = self._complete(chosen + rejected[:count], speakers + policy[count : 2 * count])
+        chosen, rejected = answers[: len(rows)], answers[len(rows) :]
+        decode = self.vlm.chat.decode
+        texts = [(decode(first), decode(second)) for first, second in zip(chosen, rejected, strict=False)]
+        return Pairs(prompts, clean, attacked, chosen, rejected, texts, reference, policy, faulty)
 
-        speakers = (reference if self.chosen_from == "reference" else policy)[: len(rows)] + policy[len(rows) :]
-        given = [row.chosen for row in rows] + [row.rejected for row in rows]
-        with self.inference(), self.timed("generation"):
-            asked = [view.detach() for view, text in zip(speakers, given, strict=True) if text is None]
+    def policy_views(self, prompts: list[Prompt], clean: list[Tensor], attacked: list[Tensor]) -> list[View]:
+        return self.vlm.view(clean + attacked, prompts[: len(clean)] + prompts)
+
+    def _given(self, texts: list[str | None], prompts: list[Prompt]) -> list[list[int]]:
+        rows = zip(prompts, texts, strict=True)
+        return [self.vlm.chat.answer_ids(prompt, text) if text else [] for prompt, text in rows]
+
+    def _complete(self, answers: list[list[int]], views: list[View]) -> list[list[int]]:
+        """Generate the answers that are empty."""
+        with self.timed("generation"):
+            asked = [view.detach() for view, answer in zip(views, answers, strict=True) if not answer]
             generated = iter(self.vlm.generate(asked, self.max_completion_length))
-        answers = [
-            next(generated) if text is None else self.vlm.chat.answer_ids(prompt, text)
-            for prompt, text in zip(prompts * 2, given, strict=True)
-        ]
-        texts = [self.vlm.chat.decode(answer) for answer in answers]
-        return Pairs(prompts, clean + attacked, policy, reference, answers, texts, faulty)
-
-    def _attack(
-        self, rows: Sequence[Row], prompts: list[Prompt], targets: list[View], step: int, epsilon: float
-    ) -> tuple[list[Tensor], int]:
-        given = {index: row.attacked for index, row in enumerate(rows) if row.attacked is not None}
-        wanted = [index for index in range(len(rows)) if index not in given]
-        faulty = 0
-        if wanted:
-            found = pgd(
-                feature_distance(self.vlm, [prompts[index] for index in wanted], [targets[index] for index in wanted]),
-                [rows[index].picture.to(self.vlm.device) for index in wanted],
-                epsilon,
-                self.attack_steps,
-                self.attack_step_size,
-                # From the pixels, so the start is the same in any batch, on any rank, and after a resume.
-                seeds=[seed_for(self.seed, step, zlib.crc32(rows[index].picture.numpy().data)) for index in wanted],
-                keep_best=False,
-            )
-            given.update(zip(wanted, found.pictures, strict=True))
-            if faulty := int(found.faulty.sum()):
-                logger.warning("The attack met a zero or NaN gradient on %d of %d pictures.", faulty, len(wanted))
-        return [given[index] for index in range(len(rows))], faulty
+        return [answer or next(generated) for answer in answers]
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """Evaluation mode also suspends activation checkpointing, which would disable generation's cache."""
+        """Evaluation mode also suspends activation checkpointing, which would slow the attack."""
         was_training = self.vlm.model.training
         self.vlm.model.eval()
         try:
             yield
         finally:
             self.vlm.model.train(was_training)
+
+    @contextmanager
+    def _language_model_checkpointed(self) -> Iterator[None]:
+        """Inside `inference`, let its layers checkpoint again: a 7B model's activations would fill the GPU."""
+        decoder = self.vlm.model.get_decoder()
+        layers = [part for part in decoder.modules() if isinstance(part, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.training = True  # not `train()`, which would wake the dropout inside
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.training = False
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:

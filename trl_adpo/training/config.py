@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,14 @@ TRL_LOSSES = (
     *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
 )
 OWN_LOSSES = ("kto", "simpo", "step_dpo")
+METHODS = ("adpo", "fare", "tecoa")
 
+_PUBLISHED_RATE = 1e-5
+_ADPO_ONLY = (
+    *("attack_objective", "chosen_from", "pair_every", "lm_weight", "lm_token_weighting", "feature_weight"),
+    *("mask_ties", "simpo_gamma", "loss_type", "loss_weights", "beta", "ld_alpha", "use_weighting"),
+    *("f_divergence_type", "label_smoothing"),
+)
 _ONLINE = "the pairs are made anew at each step"
 _UNCUT = "prompts are never cut or packed; `max_completion_length` limits the answers"
 _REFERENCE = "the reference stays the original tower"
@@ -54,6 +62,7 @@ _REFUSED = {
 }
 _RECORDED = (
     *("loss_type", "loss_weights", "beta", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay"),
+    *("adam_beta1", "adam_beta2", "max_grad_norm"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "seed"),
 )
 
@@ -63,8 +72,13 @@ class PairSettings:
     """How a picture becomes a preference pair. `AdPOConfig` and `DataCollatorForAdPO` share these."""
 
     epsilon: PixelFraction = option("The attack's L-infinity budget as a fraction of the pixel range: 4/255.", 4 / 255)
-    attack_steps: int = option("PGD steps for each picture.", 10)
+    attack_steps: int = option("PGD steps for each picture.", 1)
     attack_step_size: PixelFraction | None = option("PGD's step. By default 2.5 * epsilon / attack_steps.", None)
+    attack_objective: str = option(
+        "`mixed` moves the tower's tokens and the chosen answer's loss. `features` is Eq. 1, as published.",
+        "mixed",
+        choices=["mixed", "features"],
+    )
     prompt: str = option("The prompt for rows that bring none.", "What is the content of the image?")
     max_completion_length: int = option("The most tokens generated for an answer.", 32)
     chosen_from: str = option(
@@ -81,6 +95,8 @@ class PairSettings:
         for name in ("attack_steps", "attack_step_size", "max_completion_length", "max_image_side"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"`{name}` must be more than zero, not {value}.")
+        if self.attack_objective not in ("mixed", "features"):
+            raise ValueError(f"`attack_objective` must be 'mixed' or 'features', not {self.attack_objective!r}.")
         if self.chosen_from not in ("reference", "policy"):
             raise ValueError(f"`chosen_from` must be 'reference' or 'policy', not {self.chosen_from!r}.")
 
@@ -89,19 +105,25 @@ class PairSettings:
 class AdPOConfig(PairSettings, DPOConfig):
     """`DPOConfig` with AdPO's settings. Options that cannot work with online image pairs are refused by name."""
 
-    learning_rate: float = option("The initial learning rate for AdamW.", 1e-5)
+    learning_rate: float | None = option("AdamW's peak rate. By default 1e-5, and up to 5e-5 for a small tower.", None)
+    adam_beta1: float = option("AdamW's momentum.", 0.5)
+    adam_beta2: float = option("The decay of AdamW's second moment.", 0.95)
+    warmup_steps: float = option("Raise the learning rate over this many steps, or this share of them.", 0.05)
     max_length: int | None = option("Not available. See `max_completion_length`.", None)
     remove_unused_columns: bool = option("Has no use here: other columns never reach the model.", False)
     loss_type: list[str] = option(
         f"The preference loss, or several to add up: {', '.join(TRL_LOSSES + OWN_LOSSES)}.", ["sigmoid"]
     )
 
+    method: str = option("AdPO, or a baseline to compare it with.", "adpo", choices=METHODS)
+    text_encoder: str | None = option("For TeCoA: the CLIP or SigLIP that the tower came from.", None)
+    pair_every: int = option("One row in this many becomes a whole preference pair. All train on Eq. 5.", 4)
     lm_weight: float = option("Lambda: the weight of the chosen answer's loss on the attacked image (Eq. 5).", 1.0)
     lm_token_weighting: bool = option("Weight each token of Eq. 5 by its own detached probability.", False)
-    feature_weight: float = option("The weight of the term that holds features near the reference's clean ones.", 10.0)
+    feature_weight: float = option("The weight of the term that holds features near the reference's clean ones.", 20.0)
     mask_ties: bool = option("Take no preference gradient from rows whose two answers are the same.", True)
     simpo_gamma: float = option("SimPO's target margin.", 0.5)
-    epsilon_warmup_steps: float = option("Raise epsilon from 1/255 over this many steps, or this share of them.", 0)
+    epsilon_warmup_steps: float = option("Raise epsilon from 1/255 over this many steps, or this share of them.", 0.5)
     do_image_splitting: bool | None = option(
         "Train on Idefics3 or SmolVLM tiles. By default off, unless a processor is given.", None
     )
@@ -111,8 +133,11 @@ class AdPOConfig(PairSettings, DPOConfig):
     def __post_init__(self) -> None:
         self.check_pair_settings()
         self._check_losses()
+        self._check_method()
         self._refuse_unworkable_options()
         self._suit_the_device()
+        if self.deepspeed and self.learning_rate is None:
+            self.learning_rate = _PUBLISHED_RATE  # DeepSpeed's own config takes the rate now, before a tower is seen
         # Unused weights are frozen, and buffers must not change between the tower's forward pass and its backward.
         if self.ddp_find_unused_parameters is None:
             self.ddp_find_unused_parameters: bool | None = False
@@ -136,12 +161,20 @@ class AdPOConfig(PairSettings, DPOConfig):
             settings["model_init_kwargs"] = {**settings["model_init_kwargs"], "token": "<TOKEN>"}
         return settings
 
+    def suit_the_tower(self, weights: int) -> None:
+        """A rate that a 22M tower needs to learn quickly wrecks an 86M one, so it falls with the number of weights."""
+        if self.learning_rate is None:
+            self.learning_rate = float(f"{min(max(1000 / weights, _PUBLISHED_RATE), 5e-5):.1e}")
+
     def recipe(self) -> dict[str, Any]:
         """The settings that shape the result, and nothing that could hold a secret."""
         inherited = {setting.name for setting in fields(DPOConfig)}
         own = [setting.name for setting in fields(AdPOConfig) if setting.name not in inherited]
         names = [name for name in own if name not in ("log_completions", "num_completions_to_print")]
-        values = {name: getattr(self, name) for name in (*names, *_RECORDED)}
+        unused = () if self.method == "adpo" else _ADPO_ONLY
+        values = {name: getattr(self, name) for name in (*names, *_RECORDED) if name not in unused}
+        if self.text_encoder is None or Path(self.text_encoder).exists():  # a local path is nobody else's business
+            del values["text_encoder"]
         return {name: getattr(value, "value", value) for name, value in values.items()}
 
     def _check_losses(self) -> None:
@@ -152,6 +185,8 @@ class AdPOConfig(PairSettings, DPOConfig):
         for name in ("lm_weight", "feature_weight", "epsilon_warmup_steps"):
             if not getattr(self, name) >= 0:
                 raise ValueError(f"`{name}` must be zero or more, not {getattr(self, name)}.")
+        if self.pair_every < 1:
+            raise ValueError(f"`pair_every` must be at least 1, not {self.pair_every}.")
         for loss in {"kto", "simpo"} & set(self.loss_type):
             for name in ("ld_alpha", "use_weighting", "f_divergence_type"):
                 if self._is_set(name):
@@ -160,11 +195,19 @@ class AdPOConfig(PairSettings, DPOConfig):
         if self.label_smoothing and not smoothed & set(self.loss_type):
             raise ValueError(f"`label_smoothing` has no effect on {self.loss_type}. It applies to {sorted(smoothed)}.")
 
+    def _check_method(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"`method` must be one of {METHODS}, not {self.method!r}.")
+        if (self.method == "tecoa") != (self.text_encoder is not None):
+            raise ValueError("`method='tecoa'` needs `text_encoder`, the tower's CLIP or SigLIP. No other uses it.")
+        if self.method != "adpo" and (unused := [name for name in _ADPO_ONLY if self._is_set(name)]):
+            raise ValueError(f"`{unused[0]}` belongs to AdPO's loss, and has no effect with `method='{self.method}'`.")
+
     def _is_set(self, name: str) -> bool:
         setting = self.__dataclass_fields__[name]
         default = setting.default_factory() if setting.default_factory is not MISSING else setting.default
         value = getattr(self, name)
-        return value is not None and value is not False and value not in (default, "")
+        return value not in (None, default, "") and (value is not False or default is True)
 
     def _refuse_unworkable_options(self) -> None:
         for name, reason in _REFUSED.items():

@@ -1,13 +1,11 @@
 """The parts of AdPO's objective that TRL's DPO does not have."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..attacks.objectives import squared_distances
-from ..models import View
 from ..models.chat import shared_length
 
 
@@ -15,12 +13,6 @@ def adversarial_loss(log_probs: Tensor, weighted: bool) -> Tensor:
     """Eq. 5: summed over each row's tokens and averaged over rows."""
     weights = log_probs.detach().exp() if weighted else 1
     return -(weights * log_probs).sum(1).mean()
-
-
-def relative_distances(views: Sequence[View], targets: Sequence[View]) -> Tensor:
-    """Squared distances as shares of each target's energy, so that their scale does not depend on the model."""
-    energies = torch.stack([target.features.float().square().sum() for target in targets])
-    return squared_distances(views, targets) / energies.clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def kto_loss(log_ratios: Tensor, kl: Tensor, beta: float) -> Tensor:

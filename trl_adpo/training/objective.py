@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import Scores, View
+from ..attacks.objectives import relative_distances
+from ..models import Scores
 from . import losses
 from .checkpoints import CheckpointingTrainer
 from .collator import Pairs
@@ -17,7 +18,7 @@ from .config import TRL_LOSSES
 class Baseline:
     """What the loss needs that takes no gradient."""
 
-    reference_log_probs: Tensor | None  # None for SimPO alone, which has no reference
+    reference_log_probs: Tensor | None  # None without pairs, and for SimPO alone, which has no reference
     kl: Tensor | None
 
 
@@ -30,42 +31,49 @@ class ObjectiveTrainer(CheckpointingTrainer):
     def _baseline(self, pairs: Pairs, weight: float) -> Baseline:
         log_probs = kl = None
         with self.data_collator.inference():
-            if self._scores_the_reference:
-                log_probs = self.vlm.score(pairs.reference, pairs.answers).log_probs
+            if self._scores_the_reference and pairs.rejected:
+                log_probs = self.vlm.score(pairs.paired_reference, pairs.answers).log_probs
             if "kto" in self.args.loss_type:
-                # As in KTOTrainer: each answer is moved on to the next row, and the estimate is shared by all ranks.
-                rotated = pairs.answers[-1:] + pairs.answers[:-1]
-                policy, reference = (
-                    self.vlm.score(views, rotated).log_probs for views in (pairs.policy, pairs.reference)
-                )
-                estimate = (policy - reference).sum(1).mean()
-                total, ranks = self.accelerator.reduce(weight * torch.stack([estimate, torch.ones_like(estimate)]))
-                kl = (total / ranks.clamp(min=1)).clamp(min=0)
+                kl = self._kto_kl(pairs, weight)
         return Baseline(log_probs, kl)
 
-    def _objective(self, pairs: Pairs, baseline: Baseline, views: list[View]) -> tuple[Tensor, dict[str, float]]:
-        """One forward pass scores (clean, chosen), (attacked, rejected) and (attacked, chosen)."""
-        args, count = self.args, len(pairs)
-        scores = self.vlm.score(views + views[count:], pairs.answers + pairs.answers[:count])
-        preferred = Scores(*(part[: 2 * count] for part in vars(scores).values()))
-        preference, metrics = self._preference_loss(pairs, preferred, baseline)
-        adversarial = losses.adversarial_loss(scores.log_probs[2 * count :], args.lm_token_weighting)
-        drift, attacked = losses.relative_distances(views, pairs.reference[:count] * 2).chunk(2)
+    def _kto_kl(self, pairs: Pairs, weight: float) -> Tensor:
+        """As in KTOTrainer: each answer is moved on to the next row, and the estimate is shared by all ranks."""
+        own = torch.zeros(2, device=self.vlm.device)
+        if pairs.rejected:
+            rotated = pairs.answers[-1:] + pairs.answers[:-1]
+            policy, reference = (
+                self.vlm.score(views, rotated).log_probs for views in (pairs.paired_policy, pairs.paired_reference)
+            )
+            own[0], own[1] = weight * (policy - reference).sum(1).mean(), weight
+        total, ranks = self.accelerator.reduce(own)
+        return (total / ranks.clamp(min=1)).clamp(min=0)
 
-        loss = preference + args.lm_weight * adversarial
-        parts = {
-            "loss/preference": preference,
-            "loss/adversarial": adversarial,
-            "drift/clean": drift.detach().sqrt().mean(),
-        }
+    def _objective(self, pairs: Pairs, baseline: Baseline) -> tuple[Tensor, dict[str, float]]:
+        """One forward pass scores the pairs' (clean, chosen) and (attacked, rejected), and every (attacked, chosen).
+
+        Each term is averaged over all rows, to which a row that is no pair adds nothing from its clean picture.
+        """
+        args, count = self.args, len(pairs.rejected)
+        scores = self.vlm.score(pairs.paired_policy + pairs.policy[count:], pairs.answers + pairs.chosen)
+        distances = relative_distances(pairs.policy, pairs.reference[:count] + pairs.reference[: len(pairs)])
+        parts = {"loss/adversarial": losses.adversarial_loss(scores.log_probs[2 * count :], args.lm_token_weighting)}
+        loss = args.lm_weight * parts["loss/adversarial"]
+        metrics = {"attack/faulty": pairs.faulty / len(pairs)}
         if args.feature_weight:
-            parts["loss/feature"] = (drift + attacked).mean()
+            parts["loss/feature"] = distances.sum() / len(pairs)
             loss = loss + args.feature_weight * parts["loss/feature"]
+        if count:
+            width = max(map(len, pairs.answers))
+            preferred = Scores(*(part[: 2 * count, :width] for part in vars(scores).values()))
+            preference, from_trl = self._preference_loss(pairs, preferred, baseline)
+            loss = loss + preference * count / len(pairs)
+            parts |= {"loss/preference": preference, "drift/clean": distances[:count].sqrt().mean()}
+            metrics |= from_trl | {"attack/changed": sum(pairs.changed) / count}
         if baseline.kl is not None:
             parts["kl"] = baseline.kl
-        metrics |= {name: value.item() for name, value in parts.items()}
-        metrics |= {"attack/changed": sum(pairs.changed) / count, "attack/faulty": pairs.faulty / count}
-        return loss, metrics
+        values = torch.stack([part.detach().to(loss) for part in parts.values()]).tolist()  # one wait for the device
+        return loss, metrics | dict(zip(parts, values, strict=True))
 
     def _preference_loss(self, pairs: Pairs, scores: Scores, baseline: Baseline) -> tuple[Tensor, dict[str, Any]]:
         args, log_probs = self.args, scores.log_probs
@@ -93,6 +101,6 @@ class ObjectiveTrainer(CheckpointingTrainer):
         return loss, metrics
 
     def _from_the_first_differing_sentence(self, pairs: Pairs, mask: Tensor) -> Tensor:
-        answers = zip(pairs.answers, pairs.answers[len(pairs) :], strict=False)
+        answers = zip(pairs.chosen, pairs.rejected, strict=False)
         starts = [losses.first_differing_sentence(*pair, self.processing_class.tokenizer.decode) for pair in answers]
         return mask * (torch.arange(mask.shape[1]) >= torch.tensor(starts * 2)[:, None]).to(mask.device)

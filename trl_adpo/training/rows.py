@@ -26,6 +26,7 @@ class Row:
     attacked: Tensor | None = None
     chosen: str | None = None
     rejected: str | None = None
+    label: int | str | None = None
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Rows:
     def stand_in() -> Row:
         """Scored with weight zero when a whole batch is unreadable, so that this rank keeps step with the others."""
         grey = torch.full((3, 64, 64), 100, dtype=torch.uint8)
-        return Row(grey, attacked=grey, chosen=".", rejected=".")
+        return Row(grey, attacked=grey, chosen=".", rejected=".", label=0)
 
 
 def read_rows(examples: Sequence[Mapping[str, Any]], max_side: int | None) -> dict[str, Rows]:
@@ -90,4 +91,5 @@ def _read_row(example: Mapping[str, Any], max_side: int | None) -> Row | None:
     if not prompt and isinstance(example.get("chosen"), list):
         prompt = example["chosen"][:-1]  # TRL's implicit prompt
     chosen, rejected = (text_of(example[name]) if example.get(name) else None for name in ("chosen", "rejected"))
-    return Row(to_picture(image), prompt or None, to_picture(attacked) if attacked else None, chosen, rejected)
+    given = to_picture(attacked) if attacked else None
+    return Row(to_picture(image), prompt or None, given, chosen, rejected, example.get("label"))

@@ -20,6 +20,10 @@ def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
+def count_weights(module: nn.Module) -> int:
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in module.parameters())
+
+
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
     """Every rank must enter this together."""
