@@ -30,9 +30,9 @@ PUBLISHED_OPTIMIZER = {"adam_beta1": 0.9, "adam_beta2": 0.95, "weight_decay": 1e
 PGD_10 = {"attack_steps": 10, "attack_step_size": 1 / 255, "epsilon_warmup_steps": 0}
 RUNS = {
     "original": {},
-    "plain": {"learning_rate": 1e-5},
-    "fare": {"method": "fare", **PGD_10, **PUBLISHED_OPTIMIZER, "learning_rate": 3e-5},
-    "fare-fast": {"method": "fare", "attack_steps": 2, "learning_rate": 5e-5},
+    "plain": {"learning_rate": 2.5e-5},
+    "fare": {"method": "fare", **PGD_10, **PUBLISHED_OPTIMIZER, "learning_rate": 6e-5},
+    "fare-fast": {"method": "fare", "attack_steps": 2, "learning_rate": 9e-5},
     "default": {},
     "default-quarter": {},
 }
@@ -66,6 +66,12 @@ class Clock(TrainerCallback):
         control.should_training_stop = self.is_up_after_a_step()
 
 
+def save(folder, model, processor):
+    with new_folder(folder) as scratch:
+        model.save_pretrained(scratch)
+        processor.save_pretrained(scratch)
+
+
 def train_plain(original, folder, photos, clock, options, settings):
     model = plain.load(original, settings["learning_rate"], ANSWER_LENGTH, options.bf16)
     for images in plain.batches(photos, BATCH, options.seed):
@@ -73,8 +79,7 @@ def train_plain(original, folder, photos, clock, options, settings):
         model.step(images)
         if clock.is_up_after_a_step():
             break
-    model.model.save_pretrained(folder)
-    model.processor.save_pretrained(folder)
+    save(folder, model.model, model.processor)
 
 
 def train_ours(original, folder, photos, clock, options, settings):
@@ -99,18 +104,18 @@ def train_ours(original, folder, photos, clock, options, settings):
 def make(name, options):
     """Leave the model in its folder, and return how long it trained."""
     photos = load_images(options.data / "train.parquet").shuffle(0)
-    with new_folder(options.output_dir / name) as folder:
-        if name == "original":
-            rows = photos[:FITTING]
-            for part in fit_pocket_model(rows["image"], photos.features["label"].int2str(rows["label"]), steps=1200):
-                part.save_pretrained(folder)
-            return {"seconds": 0.0, "steps": 0}
-        unlabelled = photos.select(range(FITTING, len(photos) - HELD_OUT)).remove_columns("label")
-        set_seed(options.seed)
-        # It starts before the model is loaded, so copies and caches count.
-        clock = Clock(options.seconds / (4 if name == "default-quarter" else 1))
-        train = train_plain if name == "plain" else train_ours
-        train(str(options.output_dir / "original"), folder, unlabelled, clock, options, RUNS[name] | options.settings)
+    folder = options.output_dir / name
+    require_empty(folder)
+    if name == "original":
+        rows = photos[:FITTING]
+        save(folder, *fit_pocket_model(rows["image"], photos.features["label"].int2str(rows["label"]), steps=1200))
+        return {"seconds": 0.0, "steps": 0}
+    unlabelled = photos.select(range(FITTING, len(photos) - HELD_OUT)).remove_columns("label")
+    set_seed(options.seed)
+    # It starts before the model is loaded, so copies and caches count.
+    clock = Clock(options.seconds / (4 if name == "default-quarter" else 1))
+    train = train_plain if name == "plain" else train_ours
+    train(str(options.output_dir / "original"), folder, unlabelled, clock, options, RUNS[name] | options.settings)
     return {"seconds": round(clock.seconds, 1), "steps": clock.steps}
 
 

@@ -43,7 +43,8 @@ def write_model(folder, options):
     config.vision_config.image_size = SIDE
     config.vision_config.num_hidden_layers = options.layers or 24
     with torch.device("meta"):
-        write_random_checkpoint(LlavaForConditionalGeneration(config), folder)
+        skeleton = LlavaForConditionalGeneration(config)
+    write_random_checkpoint(skeleton, folder)
     GenerationConfig(min_new_tokens=options.answer_length, eos_token_id=2, pad_token_id=0).save_pretrained(folder)
 
 
