@@ -32,7 +32,7 @@ RUNS = {
     "original": {},
     "plain": {"learning_rate": 2.5e-5},
     "fare": {"method": "fare", **PGD_10, **PUBLISHED_OPTIMIZER, "learning_rate": 6e-5},
-    "fare-fast": {"method": "fare", "attack_steps": 2, "learning_rate": 9e-5},
+    "fare-fast": {"method": "fare", "attack_steps": 2, "learning_rate": 1.8e-4},
     "default": {},
     "default-quarter": {},
 }

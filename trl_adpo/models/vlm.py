@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from .chat import TOKEN_INPUTS, Chat, Prompt
-from .packing import can_pack, pack
+from .batches import can_pack, pack, token_batch
+from .chat import Chat, Prompt
 from .pixels import Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
 
@@ -232,29 +232,7 @@ class VisionLanguageModel:
         return last_prompt_token[:, None] + torch.arange(mask.shape[1], device=mask.device) * mask
 
     def _batch(self, views: Sequence[View], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
-        """Prompts padded on the left to generate from, or followed by answers and padded on the right to score."""
-        rows = []
-        for index, view in enumerate(views):
-            row = {name: view.inputs[name] for name in TOKEN_INPUTS if name in view.inputs}
-            if answers is not None:
-                # PaliGemma attends both ways within type 0, so its answer must be type 1. Elsewhere 1 marks an image.
-                kinds = torch.full_like(answers[index], self.config.model_type == "paligemma")
-                row = {
-                    name: torch.cat([ids, answers[index] if name == "input_ids" else kinds])
-                    for name, ids in row.items()
-                }
-            rows.append({**row, "attention_mask": torch.ones_like(row["input_ids"])})
-        batch = {
-            name: pad_sequence(
-                [row[name] for row in rows],
-                batch_first=True,
-                padding_value=self.pad_id if name == "input_ids" else 0,
-                padding_side="left" if answers is None else "right",
-            )
-            for name in rows[0]
-        }
-        if "image_grid_thw" in views[0].inputs:  # Qwen's positions depend on it
-            batch["image_grid_thw"] = torch.stack([view.inputs["image_grid_thw"] for view in views])
+        batch = token_batch([view.inputs for view in views], answers, self.config, self.pad_id)
         return {name: value.to(self.device) for name, value in batch.items()}
 
     def _encoded(self, views: Sequence[View]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Several answers to one prompt in one row, so that the prompt's keys and values are computed once."""
+"""Prompts and answers laid out as the language model's batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +8,39 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-# Plainly causal, with one position a token. Qwen-VL's positions and Gemma's masks are built inside the model.
+from .chat import TOKEN_INPUTS
+
+# Packing needs a plainly causal model. Qwen-VL builds its own positions, and Gemma its own masks.
 _FAMILIES = ("llava", "llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl")
 _LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def token_batch(
+    prompts: Sequence[dict[str, Tensor]], answers: Sequence[Tensor] | None, config: Any, pad_id: int
+) -> dict[str, Tensor]:
+    """Prompts padded on the left to generate from, or followed by answers and padded on the right to score."""
+    rows = []
+    for index, prompt in enumerate(prompts):
+        row = {name: prompt[name] for name in TOKEN_INPUTS if name in prompt}
+        if answers is not None:
+            # PaliGemma attends both ways within type 0, so its answer must be type 1. Elsewhere 1 marks an image.
+            kinds = torch.full_like(answers[index], config.model_type == "paligemma")
+            row = {
+                name: torch.cat([ids, answers[index] if name == "input_ids" else kinds]) for name, ids in row.items()
+            }
+        rows.append({**row, "attention_mask": torch.ones_like(row["input_ids"])})
+    batch = {
+        name: pad_sequence(
+            [row[name] for row in rows],
+            batch_first=True,
+            padding_value=pad_id if name == "input_ids" else 0,
+            padding_side="left" if answers is None else "right",
+        )
+        for name in rows[0]
+    }
+    if "image_grid_thw" in prompts[0]:  # Qwen's positions depend on it
+        batch["image_grid_thw"] = torch.stack([prompt["image_grid_thw"] for prompt in prompts])
+    return batch
 
 
 def can_pack(config: Any) -> bool:
@@ -25,6 +55,8 @@ def can_pack(config: Any) -> bool:
 
 @dataclass(frozen=True)
 class Packing:
+    """Several answers to one prompt in one row, so that the prompt's keys and values are computed once."""
+
     positions: Tensor  # (rows, tokens). Each answer's positions follow on from the prompt's.
     visible: Tensor  # (rows, 1, tokens, tokens). An answer sees the prompt and itself.
     predicting: Tensor  # (rows, answers, width): the token that predicts each token of each answer
