@@ -19,6 +19,7 @@ from tests.training.helpers import (
     trainer_for,
     weights,
 )
+from trl_adpo import load_images
 from trl_adpo.cli import main
 
 CLASSES = ["bird", "cat", "dog"]
@@ -57,7 +58,7 @@ def test_fare_follows_its_equation(saved, tmp_path):
     assert_takes_the_step(trainer, model, (attacked - clean.detach()).square().sum(-1).mean())
 
 
-@pytest.mark.parametrize("form", ["classes", "text", "stream"])
+@pytest.mark.parametrize("form", ["classes", "text", "stream", "streamed file"])
 def test_tecoa_follows_its_equation(saved, tmp_path, form):
     rows, (model, processor) = labelled(given_pairs(), form == "text"), stock(saved("llava"))
     clip, words = AutoModel.from_pretrained(saved("clip")), AutoTokenizer.from_pretrained(saved("clip"))
@@ -66,9 +67,12 @@ def test_tecoa_follows_its_equation(saved, tmp_path, form):
     embeddings = clip.visual_projection(clip.vision_model.post_layernorm(states[:, 0]))
     logits = 100 * torch.cosine_similarity(embeddings[:, None], clip.get_text_features(**texts).pooler_output, dim=-1)
     settings = {"method": "tecoa", "text_encoder": saved("clip"), "max_steps": 1, **PLAIN_SGD}
-    trainer = trainer_for(
-        saved("llava"), tmp_path, rows.to_iterable_dataset() if form == "stream" else rows, **settings
-    )
+    if form == "stream":
+        rows = rows.to_iterable_dataset()
+    elif form == "streamed file":
+        rows.to_parquet(tmp_path / "rows.parquet")
+        rows = load_images(tmp_path / "rows.parquet", streaming=True).shuffle(0)
+    trainer = trainer_for(saved("llava"), tmp_path / "out", rows, **settings)
     assert_takes_the_step(trainer, model, torch.nn.functional.cross_entropy(logits, torch.tensor(LABELS)))
 
 

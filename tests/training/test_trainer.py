@@ -211,13 +211,18 @@ def test_evaluate_shows_a_collapse(saved, tmp_path):
     assert collapsed["eval_held_agreement"] < healthy["eval_agreement"]
 
 
-@pytest.mark.parametrize("source", ["load_images", "dataset", "stream"])
+@pytest.mark.parametrize("source", ["load_images", "load_images stream", "dataset", "stream"])
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_unreadable_files_are_named_counted_and_skipped(saved, tmp_path, photos, caplog, source, batch_size):
     (photos / "0.png").write_bytes((photos / "0.png").read_bytes()[:200])
     (photos / "00.jpg").write_text("not a picture")
     dataset = Dataset.from_dict({"image": sorted(map(str, photos.iterdir()))}).cast_column("image", Image())
-    dataset = {"load_images": load_images(photos), "dataset": dataset, "stream": dataset.to_iterable_dataset()}[source]
+    dataset = {
+        "load_images": load_images(photos),
+        "load_images stream": load_images(photos, streaming=True).shuffle(0),
+        "dataset": dataset,
+        "stream": dataset.to_iterable_dataset(),
+    }[source]
     with caplog.at_level(logging.WARNING):
         trainer = trainer_for(
             saved("llava"),

@@ -102,7 +102,7 @@ def _pocket_model(args: AdPOConfig) -> str:
 
 def _datasets(data: ScriptArguments, args: AdPOConfig) -> tuple[Any, Any]:
     def load(source: str, split: str) -> Any:
-        # The trainer decodes a Hub dataset's images itself, and a stream left as it is keeps its class names.
+        # The trainer decodes a Hub dataset's images itself, so the shuffle buffer holds them compressed.
         read = load_images if Path(source).expanduser().exists() else open_dataset
         return read(source, split, name=data.dataset_config, streaming=data.dataset_streaming)
 

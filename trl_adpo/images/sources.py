@@ -38,7 +38,7 @@ def load_images(
     path = Path(source).expanduser().absolute()
     decode = partial(_decode_batch, root=path.parent if path.is_file() else path)
     if isinstance(dataset, IterableDataset):
-        return dataset.map(decode, batched=True, batch_size=1)
+        return dataset.map(decode, batched=True, batch_size=1, features=_decoded_features(dataset))
     return dataset.with_transform(decode)
 
 
@@ -165,6 +165,17 @@ def locate(value: Any, root: Path) -> Any:
     if isinstance(value, str) and "://" not in value:
         return root / value if (root / value).exists() else root / value.replace("\\", "/")  # written on Windows
     return value
+
+
+def _decoded_features(stream: IterableDataset) -> datasets.Features | None:
+    """`map` forgets a stream's column types, class names included, unless it is told them."""
+    if not stream.features:
+        return None
+    features = stream.features.copy()
+    for column in set(IMAGE_COLUMNS) & set(features):
+        is_list = hasattr(features[column], "feature")
+        features[column] = datasets.List(datasets.Image()) if is_list else datasets.Image()
+    return features
 
 
 def _decode_batch(batch: dict[str, list[Any]], root: Path) -> dict[str, list[Any]]:

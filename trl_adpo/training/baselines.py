@@ -82,6 +82,6 @@ def class_names(dataset: Any) -> list[str]:
     if names is None or len(names) < 2:
         raise ValueError(
             "TeCoA needs a `label` column with at least two classes, as a ClassLabel or as text. "
-            "A stream needs a ClassLabel: pass it straight from `datasets.load_dataset`."
+            "A stream needs a ClassLabel."
         )
     return names
