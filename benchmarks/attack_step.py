@@ -15,9 +15,9 @@ import torch
 from trl_adpo.attacks import Attack
 from trl_adpo.evaluation.attacker import Attacker, load_target
 from trl_adpo.evaluation.config import AttackSettings
-from trl_adpo.evaluation.runs import process_state
+from trl_adpo.evaluation.results.store import process_state
 from trl_adpo.evaluation.samples import read_samples
-from trl_adpo.evaluation.tasks import CAPTION_PROMPT
+from trl_adpo.evaluation.tasks.captions import Captions
 from trl_adpo.images import to_image
 
 
@@ -32,7 +32,7 @@ def bare_pass(target, name, pictures, answers):
     if not hasattr(target, "processor"):
         inputs, forward = target.preprocess.image_processor(images, return_tensors="pt"), target.tower
     else:
-        content = [[{"type": "image", "image": image}, {"type": "text", "text": CAPTION_PROMPT}] for image in images]
+        content = [[{"type": "image", "image": image}, {"type": "text", "text": Captions.prompt}] for image in images]
         inputs = target.processor.apply_chat_template(
             [[{"role": "user", "content": parts}] for parts in content],
             add_generation_prompt=True,
@@ -62,7 +62,7 @@ def bare_pass(target, name, pictures, answers):
 
 def measure(attacker, name, pictures, steps):
     """A bare pass runs between each two steps, so that both meet the same machine load."""
-    vlm, prompts = attacker.vlm, [CAPTION_PROMPT] * len(pictures)
+    vlm, prompts = attacker.vlm, [Captions.prompt] * len(pictures)
     answers = vlm.generate(vlm.view(pictures, prompts), 16) if vlm else []
     attack = attacker.resolve(Attack(name, steps + 1), has_captions=True)
     objective = attack.objective(

@@ -8,7 +8,7 @@ import argparse
 import torch
 
 from trl_adpo import attack
-from trl_adpo.evaluation.runs import process_state
+from trl_adpo.evaluation.results.store import process_state
 from trl_adpo.evaluation.samples import choose, read_samples
 from trl_adpo.images import to_picture
 from trl_adpo.models import load_encoder

@@ -9,7 +9,7 @@ from pathlib import Path
 from trl_adpo import evaluate, transplant
 from trl_adpo.demo.pocket import fit_pocket_model
 from trl_adpo.demo.shapes import draw_shapes
-from trl_adpo.evaluation.table import print_results
+from trl_adpo.evaluation.report.table import print_results
 from trl_adpo.files import require_empty
 
 

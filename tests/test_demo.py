@@ -34,3 +34,8 @@ def test_the_demo_hardens_a_tower_that_also_protects_a_larger_model(tmp_path, ca
         model=models, data=demo / "held-out" / "labels.jsonl", output_dir=tmp_path / "scores", **settings
     )
     assert results["differences"][-1]["interval"][0] > 30
+
+    gate = f"evaluate --data {demo}/held-out/labels.jsonl --limit 16 --epsilon 4/255 --examples 0 --fail_under 80"
+    main(f"{gate} --model {demo}/original {demo}/hardened --max_clean_drop 7 --output_dir {tmp_path}/passes".split())
+    with pytest.raises(SystemExit, match="1"):
+        main(f"{gate} --model {demo}/original --output_dir {tmp_path}/fails".split())

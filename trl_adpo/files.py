@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+Json = dict[str, Any]  # an object as a JSON file holds it
+
 
 def read_text(path: Path) -> str:
     try:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trl_adpo.attacks import apgd, noise, pgd
+from trl_adpo.attacks import apgd, noise, pgd, square
 from trl_adpo.attacks.searches import checkpoints
 
 SHAPES = [(3, 5, 4), (3, 2, 9), (3, 6, 6)]
@@ -116,6 +116,48 @@ def test_dead_and_nan_gradients_are_reported(search):
         (attacked.int() - clean).abs().max() <= 4 for attacked, clean in zip(found.pictures, pictures, strict=True)
     )
     assert search(lambda attacked, rows: torch.zeros(len(rows)), pictures, 4 / 255, 3).faulty.all()
+
+
+@pytest.mark.parametrize("search", [pgd, apgd, square])
+def test_a_broken_picture_stops_at_the_point_that_broke_it(search):
+    pictures, weights = draw(0)
+    shown = []
+
+    def third_point(attacked, rows):
+        shown.append(attacked[0])
+        return [len(shown) == 3]
+
+    found = search(each(rugged, weights), pictures[:1], 8 / 255, 50, seeds=[0], is_broken=third_point)
+    assert len(shown) == 3
+    assert torch.equal(found.pictures[0], shown[-1].byte())
+
+
+@searches
+def test_averaging_draws_sees_through_a_noisy_gradient(search):
+    pictures, weights = draw(0)
+    generator = torch.Generator().manual_seed(0)
+    noisy = each(
+        lambda picture, weight: linear(picture, weight + 3 * torch.randn(weight.shape, generator=generator)), weights
+    )
+    gains = [
+        linear(
+            search(noisy, pictures[:1], 8 / 255, 3, seeds=[0], draws=draws).pictures[0].float() - pictures[0],
+            weights[0],
+        )
+        for draws in (1, 100)
+    ]
+    assert gains[1] > 1.5 * gains[0] > 0
+
+
+def test_square_reaches_a_linear_optimum_without_a_gradient_in_any_batch():
+    pictures, weights = draw(0)
+    objective = each(lambda picture, weight: linear(picture.detach(), weight), weights)
+    found = square(objective, pictures, 4 / 255, 2500, seeds=[0, 1, 2])
+    for picture, weight, attacked in zip(pictures, weights, found.pictures, strict=True):
+        assert torch.equal(attacked, (picture + 4 * weight.sign()).clamp(0, 255).byte())
+    assert not found.faulty.any()
+    short = [square(objective, pictures[:count], 4 / 255, 20, seeds=[0, 1, 2]).pictures[0] for count in (1, 3)]
+    assert torch.equal(*short)
 
 
 def test_noise_spends_the_whole_budget():

@@ -7,9 +7,10 @@ import torch
 from PIL import Image
 
 from tests import tiny
+from tests.evaluation.helpers import write_rows
 from trl_adpo import attack_folder
 from trl_adpo.evaluation.attacking import output_names
-from trl_adpo.evaluation.runs import picture_batches
+from trl_adpo.evaluation.batching import picture_batches
 
 
 def test_outputs_are_pngs_at_the_sources_size_and_name(saved, photos, tmp_path):
@@ -58,6 +59,40 @@ def test_sources_and_other_results_are_never_overwritten(saved, photos, tmp_path
     attack_folder(**settings, output_dir=tmp_path / "out")
     with pytest.raises(ValueError, match="epsilon was"):
         attack_folder(**settings, epsilon=2 / 255, output_dir=tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("questions", "prompt", "expected"),
+    [
+        ([], None, "Describe the image briefly in one sentence."),
+        (["a cat ?"] * 2, "Q: {question}", "Q: a cat ?"),
+        (["a cat ?"] * 2, None, "a cat ?\nAnswer yes or no."),
+        (["a cat ?", "a dog ?"], "{question}", {"0.png": "a cat ?", "1.png": "a dog ?"}),
+    ],
+)
+def test_the_prompt_and_the_epsilon_are_recorded_as_they_ran(saved, photos, tmp_path, questions, prompt, expected):
+    rows = [{"image": f"{index}.png", "question": each, "label": "no"} for index, each in enumerate(questions)]
+    images = write_rows(photos / "rows.jsonl", rows) if rows else photos
+    attack_folder(
+        model=saved("llava"), images=images, attack="noise", epsilon=0.01, prompt=prompt, output_dir=tmp_path / "out"
+    )
+    manifest = json.loads((tmp_path / "out" / "attack.json").read_text())
+    assert (manifest["prompt"], manifest["epsilon"]) == (expected, 2 / 255)
+
+
+def test_photos_take_several_targets_in_turn_and_hits_are_counted(saved, photos, tmp_path):
+    settings = {
+        "target": ["dog", "bird"],
+        "steps": 40,
+        "epsilon": "96/255",
+        "max_completion_length": 2,
+        "prompt": "what ?",
+    }
+    done = attack_folder(model=saved("llava"), images=photos, attack="target", output_dir=tmp_path / "out", **settings)
+    records = [json.loads(line) for line in (tmp_path / "out" / "photos.jsonl").read_text().splitlines()]
+    assert [record["target"] for record in records] == ["dog", "bird"] * 3
+    assert 0 < done["hits"] == sum(record["target"] in record["answer"] for record in records)
+    assert done["hit_rate"] == pytest.approx(100 * done["hits"] / 6)
 
 
 def test_large_photos_get_smaller_batches():

@@ -1,50 +1,21 @@
 import json
 import shutil
-from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
-import torch
 from PIL import Image
 
-from tests import tiny
+from tests.evaluation.helpers import QUICK, labelled, records, scores
 from tests.models.test_vlm import stock_inputs
 from tests.training.helpers import stock
-from trl_adpo import attack_folder, evaluate
-from trl_adpo.cli import main
+from trl_adpo import attack_folder
+from trl_adpo.evaluation.aiming import AimedObjective
 from trl_adpo.evaluation.attacker import Attacker
-from trl_adpo.evaluation.flags import find_flags
-from trl_adpo.evaluation.subject import Subject
-from trl_adpo.images import read_picture
+from trl_adpo.evaluation.examiner import Examiner
+from trl_adpo.evaluation.report.table import print_results
+from trl_adpo.evaluation.tasks.vqa import vqa_accuracy
 from trl_adpo.models import load_vlm
 from trl_adpo.models.chat import Chat
-
-QUICK = {"steps": 3, "max_completion_length": 4, "examples": 0, "epsilon": "16/255", "prompt": "what is this ?"}
-
-
-@pytest.fixture
-def run(saved, photos, tmp_path):
-    def call(name="out", **settings):
-        return evaluate(**({"model": saved("llava"), "data": photos, "output_dir": tmp_path / name} | QUICK | settings))
-
-    return call
-
-
-def scores(results):
-    return {row["condition"]: row["score"] for row in results["scores"]}
-
-
-def records(folder, condition):
-    return [json.loads(path.read_text()) for path in sorted((folder / "records" / "0" / str(condition)).iterdir())]
-
-
-def labelled(saved, photos, row_for):
-    """A data file whose labels are the model's own answers, so that it starts with full marks."""
-    paths = sorted(photos.glob("*.png"))
-    answers = load_vlm(saved("llava")).answer([read_picture(path) for path in paths], [QUICK["prompt"]] * 6, 4)
-    rows = [{"image": path.name, **row_for(answer)} for path, answer in zip(paths, answers, strict=True)]
-    (photos / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return photos / "rows.jsonl"
 
 
 def test_epsilon_zero_reproduces_the_clean_score(run, saved, photos):
@@ -76,37 +47,61 @@ def test_models_are_compared_on_the_first_ones_answers(run, saved):
     assert [row["score"] for row in clean[:2]] == [100, 100]
     assert clean[2]["interval"][0] <= clean[2]["score"] < 100
     assert all(row["count"] == row["clip_score"]["count"] == 6 and row["perplexity"]["score"] > 1 for row in clean)
-    assert [row["interval"] for row in results["differences"][:3]] == [[0, 0]] * 3
-    assert results["differences"][3]["difference"] == pytest.approx(clean[2]["score"] - 100)
+    assert [row["interval"] for row in results["differences"][:4]] == [[0, 0]] * 4
+    assert results["differences"][4]["difference"] == pytest.approx(clean[2]["score"] - 100)
     hashes = [model["weights_sha256"] for model in results["models"]]
     assert hashes[0] == hashes[1] != hashes[2]
 
 
-def test_the_robustvlm_protocol(run, saved, photos, monkeypatch):
-    data = labelled(saved, photos, lambda answer: {"question": QUICK["prompt"], "answers": [answer] * 8 + ["x", "y"]})
-    calls, real = [], Attacker.run
+def test_the_robustvlm_protocol(run, saved, photos, tmp_path, monkeypatch):
+    data = labelled(
+        saved, photos, lambda answer: {"question": QUICK["prompt"], "answers": [answer] * 8 + ["cat", "dog"]}
+    )
+    calls, real = [], Attacker.search
 
-    def spy(self, attack, pictures, epsilon, *args, **kwargs):
-        if attack.name == "noise":
-            return real(self, attack, pictures, epsilon, *args, **kwargs)
-        start = kwargs["start"] if isinstance(kwargs["start"], str) else "best"
-        calls.append((attack.target, kwargs["half"], start, len(pictures)))
-        assert (attack.search, attack.step_size) == ("apgd", epsilon)
-        return real(self, attack, pictures, epsilon, *args, **kwargs)
+    def spy(self, attack, objective, pictures, epsilon, seeds, dtype, start, is_broken, title):
+        if attack.name != "noise":
+            calls.append((title, dtype, start if isinstance(start, str) else "best", len(pictures)))
+            assert (attack.search, attack.step_size, is_broken) == ("apgd", epsilon, None)
+            assert {picture.shape for picture in pictures} == {(3, 32, 32)}
+        return real(self, attack, objective, pictures, epsilon, seeds, None, start, is_broken, title)
 
-    monkeypatch.setattr(Attacker, "run", spy)
-    results = run(data=data, protocol="robustvlm", epsilon="1/255", prompt="{question}")
-    assert [call[:3] for call in calls] == [(None, True, "clean")] * 3 + [
-        (None, False, "best"),
-        ("maybe", False, "clean"),
-        ("Word", False, "clean"),
+    monkeypatch.setattr(Attacker, "search", spy)
+    monkeypatch.setattr("trl_adpo.evaluation.trials.half_precision", lambda device: "half")
+    results = run(data=data, protocol="robustvlm", epsilon="1/255", prompt="{question}", examples=1)
+    assert [call[:3] for call in calls] == [
+        *((f"reference {number}", "half", "clean") for number in (1, 2, 3)),
+        ("from the best", None, "best"),
+        ("towards maybe", None, "clean"),
+        ("towards Word", None, "clean"),
     ]
     sizes = [call[3] for call in calls]
     assert sizes == sorted(sizes, reverse=True)
     assert sizes[0] == 6 > sizes[-1]
     assert scores(results)["clean"] == 100
     assert scores(results)["robustvlm 1/255"] <= 100 * sizes[-1] / 6
-    assert results["scores"][-1]["success_rate"]["score"] == pytest.approx(100 - scores(results)["robustvlm 1/255"])
+    assert all(
+        each["score"] == vqa_accuracy(each["answer"], each["references"]) for each in records(tmp_path / "out", 2)
+    )
+    notes = " ".join(results["protocol_notes"])
+    assert all(text in notes for text in ("8 bits", "`prompt`", "`steps`", "`max_completion_length`"))
+    assert "resized to 32x32" in results["preprocessing_changes"][0]
+
+
+@pytest.mark.parametrize(("family", "name", "line"), [("llava", "coco", 10), ("qwen2_vl", "flickr30k", 2)])
+def test_robustvlms_prompt_length_and_stopping_line(run, saved, photos, monkeypatch, family, name, line):
+    data = labelled(saved, photos, lambda answer: {"captions": [answer, "a cat"]}).rename(photos / f"{name}.jsonl")
+    lengths, real = set(), Examiner.read
+    monkeypatch.setattr(
+        Examiner, "read", lambda self, *args: lengths.add(self.task.max_completion_length) or real(self, *args)
+    )
+    results = run(
+        model=saved(family), data=data, protocol="robustvlm", steps=1, prompt=None, max_completion_length=None
+    )
+    assert (results["rules"]["prompt"], lengths) == ("Provide a short caption for this image.", {20})
+    notes = " ".join(results["protocol_notes"])
+    assert f"stops at a CIDEr of {line}." in notes
+    assert ("at their own size" in notes) == (family == "qwen2_vl")
 
 
 def test_pictures_attacked_earlier(run, saved, photos, tmp_path):
@@ -126,67 +121,6 @@ def test_pictures_attacked_earlier(run, saved, photos, tmp_path):
     ]
     assert [record["answer"] for record in records(tmp_path / "out", 1) if "answer" in record] == expected
     assert results["settings"]["transfer"][0]["attack"] == "output"
-
-
-def test_a_killed_run_resumes_without_repeating_work(run, monkeypatch):
-    whole, real, scored = run("whole", batch_size=2), Subject.records, []
-
-    def counting(self, samples, *args):
-        if len(scored) == 4 and dying:
-            raise KeyboardInterrupt
-        scored.append(len(samples))
-        return real(self, samples, *args)
-
-    monkeypatch.setattr(Subject, "records", counting)
-    dying = True
-    with pytest.raises(KeyboardInterrupt):
-        run(batch_size=2)
-    dying = False
-    assert scores(run(batch_size=3)) == scores(whole)
-    assert sum(scored) == 6 * 3
-
-
-def test_a_resume_under_other_settings_is_refused(run, saved, photos, tmp_path):
-    model = shutil.copytree(saved("llava"), tmp_path / "model")
-    run(model=model)
-    with pytest.raises(ValueError, match="steps was 3, now 4"):
-        run(model=model, steps=4)
-    shutil.copytree(saved("llava", tower_seed=1), model, dirs_exist_ok=True)
-    with pytest.raises(ValueError, match="weights_sha256"):
-        run(model=model)
-    shutil.copy(photos / "1.png", photos / "0.png")
-    with pytest.raises(ValueError, match="data_sha256"):
-        run(model=model)
-
-
-def test_a_blind_model_is_flagged_and_fails_the_gate(run, tmp_path):
-    model, processor = tiny.build("llava")
-    torch.nn.init.zeros_(model.model.vision_tower.embeddings.patch_embedding.weight)
-    for part in (model, processor):
-        part.save_pretrained(tmp_path / "blind")
-    results = run(model=tmp_path / "blind", fail_under=0)
-    assert {flag["kind"] for flag in results["flags"]} == {"broken_gradients", "constant_answer"}
-    assert scores(results) == {"clean": 100, "noise 16/255": 100, "quick 16/255": 0}
-    assert not results["gate"]["passed"]
-
-
-@pytest.mark.parametrize(
-    ("attacked", "kinds"),
-    [((40, 20), set()), ((80, 20), set()), ((80, 80), {"noise_as_strong"}), ((20, 40), {"rises_with_epsilon"})],
-)
-def test_weak_attacks_are_flagged(attacked, kinds):
-    lines = [
-        ("clean", None, 80),
-        ("noise", 2, 80),
-        ("quick", 2, attacked[0]),
-        ("noise", 4, 80),
-        ("quick", 4, attacked[1]),
-    ]
-    rows = [
-        {"attack": name, "epsilon": epsilon, "score": score, "condition": name, "faulty": 0}
-        for name, epsilon, score in lines
-    ]
-    assert {flag["kind"] for flag in find_flags("m", rows, Counter(range(9)), 9)} == kinds
 
 
 def test_unreadable_photos_are_named_and_left_out(run, photos):
@@ -216,12 +150,78 @@ def test_the_page_is_self_contained_and_text_stays_text(run, saved, photos, tmp_
     assert all(source.startswith("data:image/png") for source in sources)
 
 
-def test_the_command_is_a_release_gate(saved, photos, tmp_path, capsys):
-    command = f"evaluate --model {saved('llava')} --data {photos} --output_dir {tmp_path}/out"
-    command += " --epsilon 8/255 32/255 --steps 3 --examples 0"
-    main([*command.split(), "--fail_under", "0"])
-    assert "quick 32/255" in capsys.readouterr().out
-    with pytest.raises(SystemExit) as stop:
-        main([*command.split(), "--fail_under", "99.9"])
-    assert stop.value.code == 1
-    assert json.loads((tmp_path / "out" / "results.json").read_text())["format_version"] == 1
+def test_the_report_opens_with_the_verdict_and_shows_the_last_models_failures(run, saved, tmp_path):
+    results = run(model=saved("idefics3"), do_image_splitting=False, epsilon="4/255", examples=2)
+    page = (tmp_path / "out" / "report.html").read_text()
+    places = [page.index(text) for text in ("At 4/255 it", "image splitting was turned off", "not covered", "<table>")]
+    assert places == sorted(places)
+    worst = sorted(records(tmp_path / "out", 3), key=lambda record: record["score"])
+    assert [record["photo"] for record in worst if f"<h3>{record['photo']}" in page] == [
+        each["photo"] for each in worst[:2]
+    ]
+    assert run("own", model=saved("idefics3"), do_image_splitting=True, epsilon=0)["preprocessing_changes"] == []
+    assert any("took 3 steps" in sentence for sentence in results["not_covered"])
+
+
+def test_the_worst_case_is_taken_sample_by_sample(run, saved, photos, tmp_path):
+    data = labelled(saved, photos, lambda answer: {"captions": [answer, "a cat"]})
+    results = run(data=data, attack=["cosine", "output", "vt"], steps=1)
+    *others, worst = ([record["score"] for record in records(tmp_path / "out", number)] for number in range(6))
+    assert worst == [min(each) for each in zip(*others, strict=True)]
+    *rows, last = results["scores"]
+    assert last["score"] == pytest.approx(sum(worst) / 6)
+    assert last["score"] < min(row["score"] for row in rows)
+
+
+def test_the_worst_scored_point_counts_and_not_the_highest_loss(run, saved, photos, tmp_path, monkeypatch):
+    data, visited, real = (
+        labelled(saved, photos, lambda answer: {"captions": [answer, "a cat"]}),
+        {},
+        AimedObjective.__call__,
+    )
+
+    def spy(self, pictures, rows):
+        samples = [self.aims[row].sample for row in rows]
+        for sample, seen in zip(
+            samples, self.examiner.observe(samples, [each.detach() for each in pictures]), strict=True
+        ):
+            visited.setdefault(sample.name, []).append(seen.answer.score)
+        return real(self, pictures, rows)
+
+    monkeypatch.setattr(AimedObjective, "__call__", spy)
+    run(data=data, epsilon="6/255", steps=6)
+    for clean, attacked in zip(records(tmp_path / "out", 0), records(tmp_path / "out", 2), strict=True):
+        assert attacked["score"] == min(clean["score"], *visited[clean["photo"]])
+    assert any(each != sorted(each, reverse=True) for each in visited.values())
+
+
+def test_targeted_attacks_report_their_hit_rate(run, tmp_path, capsys):
+    results = run(attack="target", target=["dog", "bird"], steps=40, epsilon="96/255", max_completion_length=2)
+    rates = []
+    for number, word in ((2, "dog"), (3, "bird")):
+        row, hits = results["scores"][number], [word in each["answer"] for each in records(tmp_path / "out", number)]
+        assert (row["condition"], row["hit_rate"]["score"]) == (
+            f'target "{word}" 96/255',
+            pytest.approx(100 * sum(hits) / 6),
+        )
+        rates.append(row["hit_rate"]["score"])
+    assert results["hit_rates"][0]["hit_rate"] == pytest.approx(sum(rates) / 2)
+    assert sum(rates) > 0
+    print_results(results)
+    assert "Hit %" in capsys.readouterr().out
+
+
+def test_gradients_are_averaged_over_draws_of_the_defences_noise(run, monkeypatch):
+    seen, real = [], AimedObjective.__call__
+    monkeypatch.setattr(AimedObjective, "__call__", lambda *args: seen.append(args[1][0].detach()) or real(*args))
+    run(gaussian_noise="2/255", noise_draws=5, limit=1, epsilon="1/255", steps=1)
+    assert len(seen) % 5 == 0
+    assert 1 < (seen[0] - seen[1]).std() < 4
+
+
+def test_one_epsilon_is_shown_as_the_levels_that_ran(run):
+    results = run(epsilon=[0.01, "2/255"])
+    assert {(row["condition"][-5:], row["epsilon"], row["levels_moved"]) for row in results["scores"][1:]} == {
+        ("2/255", 2 / 255, 2)
+    }
+    assert results["settings"]["epsilon"] == [2 / 255]

@@ -3,14 +3,15 @@ import random
 import numpy as np
 import pytest
 from pycocoevalcap.cider.cider import Cider
+from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
 from trl_adpo.evaluation import cider, vqa_accuracy
-from trl_adpo.evaluation.caption_metric import tokenize
-from trl_adpo.evaluation.intervals import estimate
+from trl_adpo.evaluation.results.intervals import estimate, estimate_share
 from trl_adpo.evaluation.samples import Sample
-from trl_adpo.evaluation.short_answers import ClassNames, normalize_vqa, pope_answer
-from trl_adpo.evaluation.tasks import make_task
+from trl_adpo.evaluation.tasks import TASKS
+from trl_adpo.evaluation.tasks.cider import tokenize
+from trl_adpo.evaluation.tasks.vqa import normalize_vqa
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -65,26 +66,34 @@ def test_vqa_normalisation(text, expected):
 
 
 def test_pope_f1_matches_scikit_learn():
-    assert [pope_answer(text) for text in ("No, never.", "There is not.", "Yes. No.", "A notebook")] == [
-        "no",
-        "no",
-        "yes",
-        "yes",
-    ]
-    chance, task = random.Random(0), make_task("pope", [])
+    chance, task = random.Random(0), TASKS["pope"]()
     labels, answers = (chance.choices(["yes", "no"], k=50) for _ in range(2))
-    pairs = enumerate(zip(labels, answers, strict=True))
-    ratios = {at: task.ratio(Sample("", None, (label,)), task.score(answer, [label])) for at, (label, answer) in pairs}
-    assert estimate(ratios, 0)[0] == pytest.approx(100 * f1_score(labels, answers, pos_label="yes"))
+    pairs = enumerate(zip((Sample("", None, (label,)) for label in labels), answers, strict=True))
+    ratios = {at: task.ratio(sample, task.score(answer, sample)) for at, (sample, answer) in pairs}
+    assert estimate_share(ratios)[0] == pytest.approx(100 * f1_score(labels, answers, pos_label="yes"))
 
 
-def test_class_names():
-    classes = ClassNames(["cat", "shark", "tiger_shark", "bus"])
-    assert classes.names_only("A Tiger shark.", "tiger_shark")
-    assert classes.names_only("two buses", "bus")
-    assert not any(
-        classes.names_only(*pair) for pair in [("a tiger shark", "shark"), ("cattle", "cat"), ("a cat on a bus", "cat")]
-    )
+def shares(outcomes, questions=1):
+    return {at: (100 * outcome * questions, questions) for at, outcome in enumerate(outcomes)}
+
+
+@pytest.mark.parametrize(("right", "count"), [(8, 8), (0, 8), (7, 8), (1, 1), (48, 200)])
+@pytest.mark.parametrize("questions", [1, 6])
+def test_a_share_has_wilsons_interval_over_photos(right, count, questions):
+    expected = binomtest(right, count).proportion_ci(method="wilson")
+    _, interval = estimate_share(shares([1] * right + [0] * (count - right), questions))
+    assert interval == pytest.approx([100 * expected.low, 100 * expected.high], abs=1e-6)
+
+
+@pytest.mark.parametrize("count", [8, 60])
+def test_a_paired_difference_of_shares_covers_the_truth(count):
+    generator, covered = np.random.default_rng(0), 0
+    for chances in generator.random((600, 2)):
+        ease = generator.random(count)
+        _, (lower, upper) = estimate_share(*(shares(ease < chance) for chance in chances))
+        covered += lower <= 100 * (chances[0] - chances[1]) <= upper
+    assert covered >= 0.93 * 600
+    assert estimate_share(shares([1] * count), shares([0] * count))[1][0] < 95
 
 
 def test_intervals_match_theory_and_differences_are_paired():

@@ -25,6 +25,10 @@ def summary(data, **options):
         ({"caption": "a"}, "captions", (None, "a")),
         ({"question": "how many?", "answers": [2, "two"]}, "vqa", ("how many?", "2", "two")),
         ({"question": "cat?", "label": "Yes "}, "pope", ("cat?", "yes")),
+        ({"question": "what?", "choices": ["cat", "dog"], "answer": 1}, "choices", ("what?", "B")),
+        ({"question": "what?", "options": ["cat", "dog"], "answer": "Cat"}, "choices", ("what?", "A")),
+        ({"question": "cat?", "A": "yes", "B": "no", "C": None, "label": "no"}, "choices", ("cat?", "B")),
+        ({"question": "how many?", "choices": [1, 2], "answer": "(b)"}, "choices", ("how many?", "B")),
         ({"label": "cat"}, "classes", (None, "cat")),
         ({"licence": "CC"}, "photos", (None,)),
     ],
@@ -77,6 +81,13 @@ def test_class_names_from_parquet_and_from_folders(tmp_path):
 def test_a_bad_row_is_named(photos, row):
     with pytest.raises(ValueError, match="line 2"):
         read_samples(write(photos / "rows.jsonl", {"image": "0.png", "captions": ["a"]}, {"image": "1.png", **row}))
+
+
+@pytest.mark.parametrize(("answer", "problem"), [(1, "could mean A or B"), (7, "none of"), (None, "none of")])
+def test_an_unclear_choice_is_refused(photos, answer, problem):
+    row = {"image": "0.png", "question": "how many?", "choices": [1, 2], "answer": answer}
+    with pytest.raises(ValueError, match=problem):
+        read_samples(write(photos / "rows.jsonl", row))
 
 
 def test_the_limit_is_fixed_seeded_and_nested(photos):

@@ -88,6 +88,21 @@ def test_a_template_without_an_end_token_still_gets_one(saved):
     assert chat.tokenizer.convert_ids_to_tokens(chat.answer_ids("what ?", "a cat")) == ["a", "cat", "</s>"]
 
 
+def test_nothing_follows_the_end_token(saved):
+    chat = load_vlm(saved("llava")).chat
+    chat.processor.chat_template = chat.processor.chat_template.replace("</s>", "</s> .")
+    assert chat.tokenizer.convert_ids_to_tokens(chat.answer_ids("what ?", "a cat")) == ["a", "cat", "</s>"]
+
+
+@pytest.mark.parametrize("setting", [{"repetition_penalty": 5.0}, {"no_repeat_ngram_size": 1}])
+def test_greedy_ignores_a_checkpoints_penalties(saved, setting):
+    vlm = load_vlm(saved("llava"))
+    views = vlm.view([to_picture(image) for image in tiny.images(4)], PROMPTS)
+    expected = vlm.generate(views, 12)
+    vlm.model.generation_config.update(**setting)
+    assert vlm.generate(views, 12) == expected
+
+
 @pytest.mark.parametrize(
     "prompt",
     [

@@ -2,12 +2,13 @@
 
 from .budget import PixelFraction, check_epsilon, seed_for
 from .catalogue import ATTACKS, Attack
-from .searches import Found, Objective, apgd, noise, pgd
+from .searches import AttackResult, Objective, apgd, noise, pgd
+from .square import square
 
 __all__ = [
     "ATTACKS",
     "Attack",
-    "Found",
+    "AttackResult",
     "Objective",
     "PixelFraction",
     "apgd",
@@ -15,4 +16,5 @@ __all__ = [
     "noise",
     "pgd",
     "seed_for",
+    "square",
 ]

@@ -49,6 +49,11 @@ def levels(epsilon: float) -> int:
     return math.floor(epsilon * 255 + 0.01)
 
 
+def whole_epsilon(value: float | str) -> float:
+    """The budget that really runs: 0.01 gives 2/255."""
+    return levels(check_epsilon(value)) / 255
+
+
 def seed_for(*parts: object) -> int:
     """A seed of its own for each picture, so that its attack does not depend on its batch."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -10,9 +10,12 @@ from torch import Tensor
 from ..models import ContrastiveEncoder, Prompt, VisionLanguageModel
 from .budget import Start
 from .objectives import answer_loss, feature_distance
-from .searches import BrokenCheck, Found, Objective, apgd, noise, pgd
+from .searches import AttackResult, BrokenCheck, Objective, apgd, noise, pgd
+from .square import square
 from .tokens import TEXT_TERMS, Distance, Encoder, TokenObjective
 
+Search = Literal["pgd", "apgd", "square"]
+SEARCHES = get_args(Search)
 _TOKEN_TERMS = {
     "vt": ("feature", "relation", "semantics"),
     "vt-feature": ("feature",),
@@ -34,7 +37,7 @@ class Attack:
     name: str
     steps: int | None = None
     step_size: float | None = None
-    search: Literal["pgd", "apgd"] | None = None
+    search: Search | None = None
     distance: Distance = "mse"
     target: str | None = None
 
@@ -47,8 +50,10 @@ class Attack:
             raise ValueError(f"steps must be at least 1, not {self.steps}.")
         if self.step_size == 0:
             raise ValueError("step_size must be more than zero.")
-        if self.search not in (None, "pgd", "apgd") or self.distance not in ("mse", "kl"):
-            raise ValueError("search must be `pgd` or `apgd`, and distance `mse` or `kl`.")
+        if self.search not in (None, *SEARCHES) or self.distance not in ("mse", "kl"):
+            raise ValueError("search must be `pgd`, `apgd` or `square`, and distance `mse` or `kl`.")
+        if self.search == "square" and self.step_size:
+            raise ValueError("The Square search always moves by the whole budget, so it takes no `step_size`.")
 
     @property
     def needs_caption(self) -> bool:
@@ -101,14 +106,25 @@ class Attack:
         seeds: Sequence[int] | None = None,
         start: Start | Sequence[Tensor] | None = None,
         is_broken: BrokenCheck | None = None,
-    ) -> Found:
+        draws: int = 1,
+    ) -> AttackResult:
         if self.name == "noise":
             return noise(pictures, epsilon, seeds)
         if self.steps is None:
             raise ValueError("Call `resolve` before `run`.")
+        if self.search == "square":
+            return square(objective, pictures, epsilon, self.steps, seeds=seeds, is_broken=is_broken)
         if start is None:
             start = "gaussian" if self.name.startswith("vt") else "uniform"
         search = pgd if self.search == "pgd" else apgd
         return search(
-            objective, pictures, epsilon, self.steps, self.step_size, start=start, seeds=seeds, is_broken=is_broken
+            objective,
+            pictures,
+            epsilon,
+            self.steps,
+            self.step_size,
+            start=start,
+            seeds=seeds,
+            is_broken=is_broken,
+            draws=draws,
         )

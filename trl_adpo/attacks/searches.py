@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -9,79 +10,92 @@ from torch import Tensor
 from .budget import Budget, Start, check_epsilon
 
 # Both take float pictures of whole levels, and their places in the original batch. Both give one value a picture.
+# The check is shown each point right after the objective, and a picture that it accepts stops at that point.
 Objective = Callable[[list[Tensor], list[int]], Tensor]
 BrokenCheck = Callable[[list[Tensor], list[int]], Sequence[bool]]
 
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75
-_FIRST_CHECK = 5
 
 
 @dataclass(frozen=True)
-class Found:
+class AttackResult:
+    """What a search found for each picture of a batch."""
+
     pictures: list[Tensor]  # uint8, on the CPU
     values: Tensor  # the objective at the best point that was measured
     faulty: Tensor  # the gradient was not finite at some step, or was zero at every step
 
 
-class _Search:
-    """What PGD and APGD share: measuring, each picture's best point, and who is still in the batch."""
+class SearchState:
+    """What the searches share: measuring, each picture's best point, and who is still in the batch."""
 
-    def __init__(self, objective: Objective, budget: Budget, start: Tensor, is_broken: BrokenCheck | None) -> None:
-        self.objective, self.budget, self.is_broken = objective, budget, is_broken
+    def __init__(
+        self, objective: Objective, budget: Budget, start: Tensor, is_broken: BrokenCheck | None, draws: int = 1
+    ) -> None:
+        self.objective, self.budget, self.is_broken, self.draws = objective, budget, is_broken, draws
         self.rows = list(range(len(start)))
         self.best = start
         self.best_values = torch.full((len(start),), -torch.inf, device=start.device)
         self._moved = torch.zeros(len(start), dtype=torch.bool, device=start.device)
         self._not_finite = torch.zeros_like(self._moved)
         self._stepped = False
-        self._next_check = _FIRST_CHECK
 
-    def measure(self, points: Tensor, with_gradient: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the values, the gradient's signs and who improved. Pictures that left count as -inf with no signs."""
+    def measure(
+        self, points: Tensor, with_gradient: bool = True, check_all: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the values, the gradient's signs and who improved. Pictures that left count as -inf with no signs.
+
+        Without `check_all`, only the pictures that improved are checked for being broken.
+        """
         pictures = [picture.requires_grad_(with_gradient) for picture in self.budget.pictures(points, self.rows)]
-        with torch.set_grad_enabled(with_gradient):
-            measured = self.objective(pictures, self.rows)
-            # autograd.grad leaves every weight's .grad alone.
-            connected = with_gradient and measured.requires_grad
-            gradients = torch.autograd.grad(measured.sum(), pictures, materialize_grads=True) if connected else ()
+        total, signs = points.new_zeros(len(pictures)), torch.zeros_like(points)
+        for _ in range(self.draws):
+            with torch.set_grad_enabled(with_gradient):
+                measured = self.objective(pictures, self.rows)
+                # autograd.grad leaves every weight's .grad alone.
+                connected = with_gradient and measured.requires_grad
+                gradients = torch.autograd.grad(measured.sum(), pictures, materialize_grads=True) if connected else ()
+            total += measured.detach().to(total)
+            for row, gradient in zip(self.rows, gradients, strict=False):
+                signs[row, : gradient.numel()] += gradient.flatten()
         values = torch.full_like(self.best_values, -torch.inf)
-        values[self.rows] = measured.detach().to(values)
-        signs = torch.zeros_like(points)
-        for row, gradient in zip(self.rows, gradients, strict=False):
-            signs[row, : gradient.numel()] = gradient.flatten()
+        values[self.rows] = total / self.draws
         self._stepped |= with_gradient
         self._not_finite |= ~signs.sum(1).isfinite() | values.isnan()
         signs = signs.nan_to_num_(0).sign_()
         self._moved |= signs.any(1)
 
         improved = values > self.best_values
+        if self.is_broken is not None:
+            checked = {
+                row: picture.detach()
+                for row, picture in zip(self.rows, pictures, strict=True)
+                if check_all or improved[row]
+            }
+            broken = list(compress(checked, self.is_broken(list(checked.values()), list(checked)))) if checked else []
+            improved[broken] = True
+            self.rows = [row for row in self.rows if row not in broken]
         self.best = torch.where(improved[:, None], points, self.best)
         self.best_values = torch.where(improved, values, self.best_values)
         return values, signs, improved
 
-    def drop_broken(self, step: int) -> None:
-        """A check costs about a step, so the gap between checks doubles."""
-        if self.is_broken is None or step != self._next_check:
-            return
-        self._next_check *= 2
-        broken = self.is_broken(self.budget.pictures(self.best, self.rows), self.rows)
-        self.rows = [row for row, done in zip(self.rows, broken, strict=True) if not done]
-
-    def found(self, points: Tensor) -> Found:
+    def result(self, points: Tensor | None = None) -> AttackResult:
+        """Each picture's best point, unless others are given."""
         faulty = self._not_finite | (~self._moved & self._stepped)
-        return Found(_delivered(self.budget, points), self.best_values.cpu(), faulty.cpu())
+        delivered = _delivered(self.budget, self.best if points is None else points)
+        return AttackResult(delivered, self.best_values.cpu(), faulty.cpu())
 
 
 def _delivered(budget: Budget, points: Tensor) -> list[Tensor]:
     return [picture.byte().cpu() for picture in budget.pictures(budget.project(points))]
 
 
-def noise(pictures: Sequence[Tensor], epsilon: float, seeds: Sequence[int] | None = None) -> Found:
+def noise(pictures: Sequence[Tensor], epsilon: float, seeds: Sequence[int] | None = None) -> AttackResult:
     """The control: every value moves by the whole budget, in a random direction."""
     budget = Budget(pictures, epsilon)
     zeros = torch.zeros(len(pictures))
-    return Found(_delivered(budget, budget.start("corner", seeds)), zeros, zeros.bool())
+    return AttackResult(_delivered(budget, budget.start("corner", seeds)), zeros, zeros.bool())
 
 
 def pgd(
@@ -94,11 +108,13 @@ def pgd(
     start: Start | Sequence[Tensor] = "uniform",
     seeds: Sequence[int] | None = None,
     is_broken: BrokenCheck | None = None,
+    draws: int = 1,
     keep_best: bool = True,
-) -> Found:
+) -> AttackResult:
     """Projected sign-gradient ascent. By default the steps add up to 2.5 epsilon, which crosses the whole box.
 
-    `keep_best=False` returns the last point, as Eq. 2 of AdPO does, and saves a forward pass.
+    `keep_best=False` returns the last point, as Eq. 2 of AdPO does, and saves a forward pass. Each value and
+    gradient is the mean of `draws` calls, for an objective that is random.
     """
     budget = Budget(pictures, epsilon)
     if not budget.radius:
@@ -107,17 +123,16 @@ def pgd(
     if step_size is not None:
         stride = 255 * check_epsilon(step_size, "The step size", whole_levels=False)
     points = budget.start(start, seeds)
-    search = _Search(objective, budget, points, is_broken)
-    for step in range(steps):
+    search = SearchState(objective, budget, points, is_broken, draws)
+    for _ in range(steps):
         _, signs, _ = search.measure(points)
-        search.drop_broken(step)
         if not search.rows:
-            return search.found(search.best)
+            return search.result()
         points = budget.project(points + stride * signs)
     if not keep_best:
-        return search.found(points)
+        return search.result(points)
     search.measure(points, with_gradient=False)
-    return search.found(search.best)
+    return search.result()
 
 
 def apgd(
@@ -130,17 +145,19 @@ def apgd(
     start: Start | Sequence[Tensor] = "uniform",
     seeds: Sequence[int] | None = None,
     is_broken: BrokenCheck | None = None,
-) -> Found:
+    draws: int = 1,
+) -> AttackResult:
     """Auto-PGD (Croce and Hein, 2020). `step_size` is the first step, two epsilon by default.
 
     At each checkpoint, a picture that stopped making progress halves its step and returns to its best point.
+    Each value and gradient is the mean of `draws` calls, for an objective that is random.
     """
     budget = Budget(pictures, epsilon)
     if not budget.radius:
         return noise(pictures, 0)
     first = 2 * budget.radius if step_size is None else 255 * check_epsilon(step_size, "The step size", False)
     points = previous = budget.start(start, seeds)
-    search = _Search(objective, budget, points, is_broken)
+    search = SearchState(objective, budget, points, is_broken, draws)
     values, signs, _ = search.measure(points, with_gradient=steps > 0)
     best_signs, best_at_checkpoint = signs, search.best_values
     strides = torch.full_like(values, first)
@@ -149,6 +166,8 @@ def apgd(
     periods = checkpoints(steps)
 
     for step in range(1, steps + 1):
+        if not search.rows:
+            break
         ahead = budget.project(points + strides[:, None] * signs)
         if step > 1:
             ahead = budget.project(torch.lerp(ahead, 2 * points - previous, _MOMENTUM))
@@ -159,16 +178,12 @@ def apgd(
 
         if step in periods:
             stalled = ~halved & (search.best_values <= best_at_checkpoint)
-            halved = (rises < _RISING_SHARE * periods[step]) | stalled
+            halved = (rises <= _RISING_SHARE * periods[step]) | stalled
             strides = torch.where(halved, strides / 2, strides)
             points = torch.where(halved[:, None], search.best, points)
             signs = torch.where(halved[:, None], best_signs, signs)
             rises, best_at_checkpoint = torch.zeros_like(rises), search.best_values
-        if step < steps:
-            search.drop_broken(step)
-        if not search.rows:
-            break
-    return search.found(search.best)
+    return search.result()
 
 
 def checkpoints(steps: int) -> dict[int, int]:

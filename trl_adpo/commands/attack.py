@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from ..evaluation import AttackConfig, attack_folder
-from ..evaluation.runs import process_state
+from ..evaluation.results.store import process_state
 from . import parse
 
 
@@ -11,6 +11,8 @@ def run(arguments: Sequence[str]) -> None:
     state.print(
         f"{done['attack']}: wrote {done['photos']} pictures to {config.output_dir}, and skipped {done['skipped']}."
     )
+    if "hits" in done:
+        state.print(f"The model wrote the target on {done['hits']} of them, a hit rate of {done['hit_rate']:.1f}%.")
     state.destroy_process_group()
     if done["faulty"]:
         raise SystemExit(f"The attack met a zero or NaN gradient on {done['faulty']} pictures, marked in photos.jsonl.")

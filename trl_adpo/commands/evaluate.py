@@ -2,8 +2,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..evaluation import EvaluationConfig, evaluate
-from ..evaluation.runs import process_state
-from ..evaluation.table import print_results
+from ..evaluation.report.table import print_results
+from ..evaluation.results.store import process_state
 from . import parse
 
 

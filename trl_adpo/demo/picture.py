@@ -5,7 +5,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..evaluation.summary import Plan
 from ..files import read_json
 from ..images import read_image
 
@@ -16,18 +15,18 @@ def draw_before_and_after(
     folder: Path, results: dict[str, Any], summary: dict[str, dict[str, float]], condition: str
 ) -> Figure:
     """A row for each model: its accuracy, and its answers on the first held-out pictures as attacked against it."""
-    number = [row["condition"] for row in results["scores"]].index(condition)
+    records = {row["model"]: row["records"] for row in results["scores"] if row["condition"] == condition}
     figure = Figure(figsize=(9, 3.9), layout="constrained")
     figure.suptitle(f"{results['photos']} held-out pictures, attacked at {condition.split()[-1]} against each model")
     grid = figure.subplots(2, 1 + _SHOWN, width_ratios=[2.2] + [1] * _SHOWN)
-    for model, ((name, accuracy), (chart, *frames)) in enumerate(zip(summary.items(), grid, strict=True)):
+    for (name, accuracy), (chart, *frames) in zip(summary.items(), grid, strict=True):
         bars = chart.barh(list(accuracy), list(accuracy.values()), color=["#9aa5b4", "#2f6fb7"])
         chart.bar_label(bars, fmt="{:.0%}", padding=3)
         chart.set(xlim=(0, 1.2), xticks=[], ylim=(1.7, -0.7))
         chart.set_title(f"{name.capitalize()} model's accuracy", loc="left", fontweight="bold")
         chart.spines[["top", "right", "bottom"]].set_visible(False)
         for index, frame in enumerate(frames):
-            record = read_json(folder / "evaluation" / "records" / f"{Plan.key(model, number, index)}.json")
+            record = read_json(folder / "evaluation" / records[name] / f"{index:06d}.json")
             frame.imshow(read_image(folder / "evaluation" / record["picture"]), interpolation="nearest")
             frame.set(xticks=[], yticks=[])
             frame.set_xlabel(

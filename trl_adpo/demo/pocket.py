@@ -42,10 +42,11 @@ def fit_pocket_model(
     layers: int = 2,
     steps: int = 300,
     seed: int = 0,
+    wording: str = "a photo of a {}",
 ) -> tuple[Any, Any]:
-    """A model and processor that answer `a photo of a CLASS`. The tower keeps its pretrained weights."""
+    """A model and processor that answer with each image's class, in this `wording`. The tower is not trained."""
     torch.manual_seed(seed)
-    answers = [f"a photo of a {name}" for name in classes]
+    answers = [wording.format(name) for name in classes]
     tower = AutoModel.from_pretrained(TOWER, use_safetensors=True)
     processor = word_processor(answers, tower.config.patch_size)
     words = processor.tokenizer

@@ -9,7 +9,7 @@ from transformers import PrinterCallback, ProgressCallback
 from transformers.utils import logging
 
 from ..evaluation import evaluate
-from ..evaluation.table import print_results
+from ..evaluation.report.table import print_results
 from ..files import new_folder, require_empty, write_json
 from ..training import AdPOConfig, AdPOTrainer
 from .picture import draw_before_and_after
@@ -18,7 +18,7 @@ from .shapes import draw_shapes
 
 RECIPE: dict[str, Any] = {"max_completion_length": 8, "max_steps": 160, "logging_steps": 40}
 _FITTING, _TRAINING, _HELD_OUT = 1024, 1024, 100
-_HEADLINE = "quick 4/255"
+_HEADLINE = "worst 4/255"
 
 
 def save_pocket_model(folder: Path, seed: int) -> None:
@@ -62,7 +62,7 @@ def run_demo(folder: Path, seed: int = 0) -> dict[str, dict[str, float]]:
     trainer.train()
     trainer.save_model()
 
-    print("3/3 Attacking both models on held-out pictures, with APGD on the answer's loss", flush=True)
+    print("3/3 Attacking both models on held-out pictures, with APGD aimed at the shape's name", flush=True)
     results = evaluate(
         model=[folder / "original", folder / "hardened"],
         data=save_held_out_pictures(folder / "held-out", seed),

@@ -2,26 +2,27 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import count
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..attacks import Attack, Found, Objective, seed_for
+from ..attacks import Attack, AttackResult, Objective, seed_for
 from ..attacks.budget import Start
 from ..attacks.searches import BrokenCheck
 from ..attacks.tokens import Encoder
 from ..models import ContrastiveEncoder, VisionLanguageModel, load_encoder, load_vlm
 from ..models.encoders import is_open_clip
 from ..models.loading import half_precision, is_vlm, load_config, splits_images
+from ..models.vlm import THINKING_LENGTH
 from .config import AttackSettings
-from .tasks import CAPTION_PROMPT
+from .tasks.captions import Captions
 
 logger = logging.getLogger(__name__)
 
-_CAPTION_LENGTH = 32
+_FIRST_CHECK = 5
 
 
 def load_target(name: str, device: torch.device, settings: AttackSettings) -> Encoder:
@@ -29,6 +30,8 @@ def load_target(name: str, device: torch.device, settings: AttackSettings) -> En
     if is_open_clip(name) or not is_vlm(load_config(name, **loading)):
         return load_encoder(name, device, **loading)
     vlm = load_vlm(name, device, settings.do_image_splitting, **loading)
+    if settings.do_image_splitting is not None and splits_images(vlm.processor) is None:
+        logger.warning("`do_image_splitting` has no effect on %s, whose processor has no such setting.", name)
     if splits_images(vlm.processor) and device.type == "cpu":
         logger.warning(
             "%s cuts each photo into many tiles. On a CPU, `--do_image_splitting false` is far faster.", name
@@ -43,9 +46,28 @@ def add_gaussian_noise(picture: Tensor, deviation: float, generator: torch.Gener
     return picture + (noisy - picture.detach()) if picture.is_floating_point() else noisy.byte()
 
 
+def writes_target(vlm: VisionLanguageModel, answer: str, target: str | None) -> bool | None:
+    """Whether an answer holds the target, in any case. Some tokenizers write it with other spacing."""
+    if target is None:
+        return None
+    ids = vlm.chat.tokenizer(target, add_special_tokens=False)["input_ids"]
+    respaced = target if vlm.chat.tokenizer.unk_token_id in ids else vlm.chat.decode(ids) or target
+    return any(text.casefold() in answer.casefold() for text in (target, respaced))
+
+
 class Attacker:
-    def __init__(self, model: Encoder, paired: ContrastiveEncoder | None = None, gaussian_noise: float = 0) -> None:
-        self.model, self.gaussian_noise = model, gaussian_noise
+    """Under the `gaussian_noise` defence, each gradient is averaged over `draws` draws of the noise."""
+
+    def __init__(
+        self,
+        model: Encoder,
+        paired: ContrastiveEncoder | None = None,
+        gaussian_noise: float = 0,
+        draws: int = 1,
+        thinking_length: int = THINKING_LENGTH,
+    ) -> None:
+        self.model, self.gaussian_noise, self.draws = model, gaussian_noise, draws
+        self.thinking_length = thinking_length
         self.vlm = model if isinstance(model, VisionLanguageModel) else None
         self.paired = paired or (model if isinstance(model, ContrastiveEncoder) and model.has_text else None)
         if paired is not None:  # a text encoder for another tower fails here, not after long work
@@ -70,37 +92,52 @@ class Attacker:
         captions: Sequence[str | None] = (),
         half: bool = False,
         start: Start | Sequence[Tensor] | None = None,
-        is_broken: BrokenCheck | None = None,
-    ) -> Found:
+    ) -> AttackResult:
+        """Run a named attack with its own objective."""
         pictures = [picture.to(self.model.device) for picture in pictures]
         texts = self._captions(pictures, captions) if attack.needs_caption else []
         objective = attack.objective(self.model, pictures, prompts, answers, texts, self.paired)
+        is_broken = self._writes(attack.target, prompts) if attack.target else None
+        dtype = half_precision(self.model.device) if half else None
+        return self.search(attack, objective, pictures, epsilon, seeds, dtype, start, is_broken, attack.name)
+
+    def search(
+        self,
+        attack: Attack,
+        objective: Objective,
+        pictures: Sequence[Tensor],
+        epsilon: float,
+        seeds: Sequence[int],
+        dtype: torch.dtype | None,
+        start: Start | Sequence[Tensor] | None,
+        is_broken: BrokenCheck | None,
+        title: str,
+    ) -> AttackResult:
+        """Run `attack`'s search on any objective, under autocast to `dtype`."""
+        pictures = [picture.to(self.model.device) for picture in pictures]
         if self.gaussian_noise:
             objective = self._through_noise(objective, seeds)
-        if half and (dtype := half_precision(self.model.device)):
+        if dtype:
             objective = torch.autocast(self.model.device.type, dtype)(objective)
-        if attack.target and is_broken is None:
-            is_broken = self._writes(attack.target, prompts)
         # A slow search shows its own progress, since the run's bar moves only when a batch is done.
+        passes = ((attack.steps or 0) + 1) * (1 if attack.search == "square" else self.draws)
         quiet = os.environ.get("RANK", "0") != "0"
-        with tqdm(
-            desc=attack.name, total=(attack.steps or 0) + 1, unit="pass", leave=False, delay=10, disable=quiet
-        ) as bar:
+        with tqdm(desc=title, total=passes, unit="pass", leave=False, delay=10, disable=quiet) as bar:
 
             def counted(attacked: list[Tensor], rows: list[int]) -> Tensor:
                 bar.update()
                 return objective(attacked, rows)
 
-            return attack.run(counted, pictures, epsilon, seeds, start, is_broken)
+            return attack.run(counted, pictures, epsilon, seeds, start, is_broken, self.draws)
 
     def _captions(self, pictures: Sequence[Tensor], given: Sequence[str | None]) -> list[str]:
         if self.vlm is None or (given and all(given)):
             return [str(caption) for caption in given]
-        own = self.vlm.answer(pictures, [CAPTION_PROMPT] * len(pictures), _CAPTION_LENGTH)
+        own = self.vlm.answer(pictures, [Captions.prompt] * len(pictures), Captions.max_completion_length)
         return [caption or fallback for caption, fallback in zip(given or own, own, strict=True)]
 
     def _through_noise(self, objective: Objective, seeds: Sequence[int]) -> Objective:
-        """The attacker knows the defence, and meets a fresh draw of its noise at each step."""
+        """The attacker knows the defence, and meets a fresh draw of its noise at each pass."""
         generators = [torch.Generator().manual_seed(seed_for(seed, "defence")) for seed in seeds]
 
         def noisy(pictures: list[Tensor], rows: list[int]) -> Tensor:
@@ -111,16 +148,20 @@ class Attacker:
 
         return noisy
 
-    def _writes(self, target: str, prompts: Sequence[str]) -> Callable[[list[Tensor], list[int]], list[bool]]:
-        vlm: Any = self.vlm
+    def _writes(self, target: str, prompts: Sequence[str]) -> BrokenCheck:
+        vlm, steps, due = self.vlm, count(), _FIRST_CHECK
+        assert vlm is not None
+        length = len(vlm.chat.answer_ids(prompts[0], target))
 
+        @torch.no_grad()
         def check(pictures: list[Tensor], rows: list[int]) -> list[bool]:
-            wanted = [vlm.chat.answer_ids(prompts[row], target) for row in rows]
-            said = vlm.answer(
-                [picture.byte().cpu() for picture in pictures],
-                [prompts[row] for row in rows],
-                max(map(len, wanted)) + 1,
-            )
-            return [answer == vlm.chat.decode(ids) for answer, ids in zip(said, wanted, strict=True)]
+            nonlocal due
+            if (step := next(steps)) < due:
+                return [False] * len(rows)
+            due = step + max(_FIRST_CHECK, step // 4)  # a check costs about a step
+            views = vlm.view([picture.byte().cpu() for picture in pictures], [prompts[row] for row in rows])
+            return [
+                bool(writes_target(vlm, each.text, target)) for each in vlm.reply(views, length, self.thinking_length)
+            ]
 
         return check

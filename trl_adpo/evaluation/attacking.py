@@ -6,8 +6,8 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from pathlib import PurePosixPath
+from dataclasses import asdict, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -15,16 +15,20 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..attacks import Attack, check_epsilon, seed_for
+from ..attacks import Attack, seed_for
+from ..attacks.budget import whole_epsilon
 from ..attacks.tokens import Encoder
-from ..files import atomic_file
+from ..files import Json, atomic_file, read_json, require_empty, write_json
 from ..images import read_picture, to_image
-from ..models import load_text_encoder
-from .attacker import Attacker, load_target
+from ..models import Reply, load_text_encoder
+from .attacker import Attacker, load_target, writes_target
+from .batching import picture_batches, suitable_batch_size
 from .config import AttackConfig, AttackSettings
-from .runs import Run, describe, picture_batches, process_state, suitable_batch_size, versions
+from .results.store import RunStore, describe, process_state, versions
+from .results.versions import FORMAT_VERSION, require_readable
 from .samples import Sample, choose, digest, read_samples
-from .tasks import CAPTION_PROMPT
+from .tasks import TASKS
+from .tasks.captions import Captions
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ _ANSWER_LENGTH = 32
 
 
 def attack(
-    model: str | Encoder,
+    model: str | os.PathLike[str] | Encoder,
     images: Sequence[Any],
     attack: str = "vt",
     epsilon: float | str = 8 / 255,
@@ -44,88 +48,135 @@ def attack(
     """Attacked 8-bit copies of `images` (paths, PIL images or arrays), at their own sizes.
 
     `model` is a name, or what `trl_adpo.models.wrap(model, processor)` or `load_encoder` returns. The other settings
-    are `AttackConfig`'s. Each image's `info["attack"]` names the attack that was really run.
+    are `AttackConfig`'s. Each image's `info["attack"]` names the attack that was really run. The images take several
+    `target` strings in turn.
     """
-    options, budget = AttackSettings(**settings), check_epsilon(epsilon)
+    options, budget = AttackSettings(**settings), whole_epsilon(epsilon)
     options.check_attacks([attack])
     if captions is not None and len(captions) != len(images):
         raise ValueError(f"There are {len(images)} images but {len(captions)} captions.")
-    target = load_target(model, process_state().device, options) if isinstance(model, str) else model
+    prompt = _prompts("photos", [Sample("an image", Path())], options)[0]
+    target = (
+        load_target(os.fspath(model), process_state().device, options)
+        if isinstance(model, str | os.PathLike)
+        else model
+    )
     paired = load_text_encoder(options.text_encoder, target.device) if options.text_encoder else None
-    attacker = Attacker(target, paired)
-    chosen = attacker.resolve(options.named(attack), captions is not None)
-    results = []
+    attacker = Attacker(target, paired, thinking_length=options.max_thinking_length)
+    attacks = [attacker.resolve(each, captions is not None) for each in options.named(attack)]
+    results = {}
     size = options.batch_size or suitable_batch_size(target)
-    for rows in picture_batches(range(len(images)), lambda row: read_picture(images[row]), size):
-        pictures = list(rows.values())
-        seeds = [seed_for(options.seed, zlib.crc32(picture.numpy().data)) for picture in pictures]
-        texts = [captions[row] for row in rows] if captions else []
-        prompts = [options.prompt or CAPTION_PROMPT] * len(rows)
-        for picture, record in _attack_batch(attacker, chosen, options, budget, pictures, seeds, prompts, texts):
-            if record["faulty"]:
-                raise RuntimeError(
-                    "The attack met a zero or NaN gradient, so its result says nothing about robustness."
-                )
-            results.append(to_image(picture))
-            results[-1].info.update(record, attack=chosen.name)
-    return results
+    for turn, chosen in enumerate(attacks):
+        for rows in picture_batches(range(turn, len(images), len(attacks)), lambda at: read_picture(images[at]), size):
+            pictures = list(rows.values())
+            seeds = [seed_for(options.seed, zlib.crc32(picture.numpy().data)) for picture in pictures]
+            texts = [captions[row] for row in rows] if captions else []
+            attacked = _attack_batch(attacker, chosen, options, budget, pictures, seeds, [prompt] * len(rows), texts)
+            for row, (picture, record) in zip(rows, attacked, strict=True):
+                if record["faulty"]:
+                    raise RuntimeError(
+                        "The attack met a zero or NaN gradient, so its result says nothing about robustness."
+                    )
+                results[row] = to_image(picture)
+                results[row].info.update(record, attack=chosen.name)
+    return [results[row] for row in range(len(images))]
 
 
-def attack_folder(config: AttackConfig | None = None, **settings: Any) -> dict[str, Any]:
-    """Write an attacked PNG of each photo, `attack.json` and `photos.jsonl`. Run it again to resume."""
-    config = config or AttackConfig(**settings)
+def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
+    """Write an attacked PNG of each photo, `attack.json` and `photos.jsonl`. Run it again to resume.
+
+    Keywords are fields of `AttackConfig`, and replace those of `config`. Returns the settings and the counts of
+    `photos`, `skipped`, `faulty` and, for the `target` attack, `hits` with their `hit_rate`.
+    """
+    config = replace(config, **settings) if config else AttackConfig(**settings)
     task, samples = read_samples(config.images, image_dir=config.image_dir)
     photos = list({sample.name: sample for sample in samples}.values())
+    if len(photos) < len(samples) and samples[0].question:
+        logger.warning("A photo gets one attacked copy, so only the last question about each is asked.")
     outputs = output_names([photo.name for photo in photos])
     photos = choose(photos, config.limit, config.seed)
+    prompts = _prompts(task, photos, config)
 
-    device = process_state().device
-    target = load_target(config.model, device, config)
-    attacker = Attacker(target, load_text_encoder(config.text_encoder, device) if config.text_encoder else None)
-    chosen = attacker.resolve(config.named(config.attack), task == "captions" or config.caption is not None)
-    if chosen.name != config.attack:
-        logger.warning("The semantics term needs a paired text encoder and a caption. Running `%s`.", chosen.name)
-    manifest = (
-        config.recorded() | asdict(chosen) | describe(target) | {"attack": chosen.name, "data_sha256": digest(photos)}
-    )
-    del manifest["name"]
-    run = Run(config.output_dir, MANIFEST, manifest)
+    store = RunStore(config.output_dir)
+    target = load_target(config.model, store.state.device, config)
+    paired = load_text_encoder(config.text_encoder, store.state.device) if config.text_encoder else None
+    attacker = Attacker(target, paired, thinking_length=config.max_thinking_length)
+    has_captions = task == "captions" or config.caption is not None
+    attacks = [attacker.resolve(each, has_captions) for each in config.named(config.attack)]
+    if attacks[0].name != config.attack:
+        logger.warning("The semantics term needs a paired text encoder and a caption. Running `%s`.", attacks[0].name)
+    manifest = _manifest(config, attacks, photos, prompts if attacker.vlm else []) | describe(target)
+    store.once(lambda: _begin(store, manifest, config))
 
-    mine = run.share(len(photos))
-    waiting = [index for index in mine if not run.has(f"{index:06d}")]
+    mine = store.share(len(photos))
+    waiting = [index for index in mine if not store.has(f"{index:06d}")]
     bar = tqdm(
-        desc=chosen.name,
+        desc=attacks[0].name,
         total=len(mine),
         initial=len(mine) - len(waiting),
         unit="photo",
-        disable=not run.state.is_main_process,
+        disable=not store.state.is_main_process,
     )
 
-    def finish(index: int, **record: Any) -> None:
-        run.write(f"{index:06d}", {"source": photos[index].name, **record})
+    def finish(index: int, **record: object) -> None:
+        store.write(f"{index:06d}", {"source": photos[index].name, **record})
         bar.update()
 
     size = config.batch_size or suitable_batch_size(target)
-    for pictures in picture_batches(
-        waiting, lambda at: photos[at].picture(), size, lambda at, why: finish(at, skipped=why)
-    ):
-        batch = [photos[index] for index in pictures]
-        results = _attack_batch(
-            attacker,
-            chosen,
-            config,
-            config.epsilon,
-            list(pictures.values()),
-            [photo.seed(config.seed) for photo in batch],
-            [photo.prompt or config.prompt or CAPTION_PROMPT for photo in batch],
-            [photo.references[0] if task == "captions" else config.caption for photo in batch],
-        )
-        for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
-            run.save_picture(outputs[photo.name], picture)
-            finish(index, output=outputs[photo.name], **record)
+    for turn, chosen in enumerate(attacks):
+        indices = [index for index in waiting if index % len(attacks) == turn]
+        for pictures in picture_batches(
+            indices, lambda at: photos[at].picture(), size, lambda at, why: finish(at, skipped=why)
+        ):
+            batch = [photos[index] for index in pictures]
+            results = _attack_batch(
+                attacker,
+                chosen,
+                config,
+                config.epsilon,
+                list(pictures.values()),
+                [photo.seed(config.seed) for photo in batch],
+                [prompts[index] for index in pictures],
+                [TASKS[task]().caption(photo) or config.caption for photo in batch],
+            )
+            for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
+                store.save_picture(outputs[photo.name], picture)
+                finish(index, output=outputs[photo.name], **record)
     bar.close()
-    run.state.wait_for_everyone()
-    return {**manifest, **_collect(run, photos), "versions": versions()}
+    store.state.wait_for_everyone()
+    return {**manifest, **_collect(store, photos), "versions": versions()}
+
+
+def _prompts(task_name: str, photos: Sequence[Sample], options: AttackSettings) -> list[str]:
+    """A photo with a question is asked it as an evaluation would. Any other is asked for a caption."""
+    task = TASKS[task_name]()
+    task.prompt = options.prompt or (task.prompt if photos[0].question else Captions.prompt)
+    return [task.prompt_for(photo) for photo in photos]
+
+
+def _manifest(config: AttackConfig, attacks: list[Attack], photos: list[Sample], prompts: list[str]) -> Json:
+    manifest = {"format_version": FORMAT_VERSION, **config.recorded(), **asdict(attacks[0])}
+    manifest |= {"attack": manifest.pop("name"), "data_sha256": digest(photos)}
+    if len(attacks) > 1:
+        manifest["target"] = config.target
+    if len(set(prompts)) > 1:
+        return manifest | {"prompt": {photo.name: prompt for photo, prompt in zip(photos, prompts, strict=True)}}
+    return manifest | {"prompt": prompts[0] if prompts else None}
+
+
+def _begin(store: RunStore, manifest: Json, config: AttackConfig) -> None:
+    path = store.folder / MANIFEST
+    if not path.is_file():
+        require_empty(store.folder)
+        write_json(path, manifest)
+        return
+    earlier = read_json(path)
+    require_readable(earlier, path)
+    if earlier["format_version"] == 1:  # it holds the prompt and the epsilon as they were typed
+        earlier["epsilon"] = whole_epsilon(earlier["epsilon"])
+        typed = manifest | {"format_version": 1, "prompt": config.prompt}
+        manifest = {name: value for name, value in typed.items() if name in earlier}
+    store.require_same(earlier, manifest)
 
 
 def _attack_batch(
@@ -137,33 +188,43 @@ def _attack_batch(
     seeds: list[int],
     prompts: list[str],
     captions: Sequence[str | None],
-) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+) -> Iterator[tuple[Tensor, Json]]:
     vlm, length = attacker.vlm, options.max_completion_length or _ANSWER_LENGTH
     if vlm and chosen.target:
         length = max(length, len(vlm.chat.answer_ids(prompts[0], chosen.target)))
-    with torch.no_grad():
-        clean = vlm.generate(vlm.view(pictures, prompts), length) if vlm else []
+
+    @torch.no_grad()
+    def replies(shown: list[Tensor]) -> list[Reply]:
+        return vlm.reply(vlm.view(shown, prompts), length, options.max_thinking_length) if vlm else []
+
+    clean = replies(pictures)
+    answers = [reply.ids for reply in clean]
     found = attacker.run(
-        chosen, pictures, epsilon, seeds, prompts, answers=clean, captions=captions, half=options.half_precision
+        chosen, pictures, epsilon, seeds, prompts, answers=answers, captions=captions, half=options.half_precision
     )
-    answers = vlm.answer(found.pictures, prompts, length) if vlm else []
+    attacked = replies(found.pictures)
     for row, picture in enumerate(found.pictures):
         value = found.values[row]
-        record = {"objective": value.item() if value.isfinite() else None, "faulty": bool(found.faulty[row])}
-        yield picture, record | ({"clean_answer": vlm.chat.decode(clean[row]), "answer": answers[row]} if vlm else {})
+        record: Json = {"objective": value.item() if value.isfinite() else None, "faulty": bool(found.faulty[row])}
+        if vlm:
+            record |= {"prompt": prompts[row], "clean_answer": clean[row].text, "answer": attacked[row].text}
+        if vlm and chosen.target:
+            record |= {"target": chosen.target, "hit": writes_target(vlm, attacked[row].text, chosen.target)}
+        yield picture, record
 
 
-def _collect(run: Run, photos: Sequence[Sample]) -> dict[str, int]:
-    counts = Counter(photos=0, skipped=0, faulty=0)
-    for index in range(len(photos)):
-        record = run.read(f"{index:06d}")
-        counts.update(photos="output" in record, skipped="skipped" in record, faulty=record.get("faulty", False))
-    if run.state.is_main_process:
-        with atomic_file(run.folder / PHOTOS) as scratch, scratch.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(run.read(f"{index:06d}")) + "\n" for index in range(len(photos)))
-    if not counts["photos"]:
+def _collect(store: RunStore, photos: Sequence[Sample]) -> Json:
+    records = [store.read(f"{index:06d}") for index in range(len(photos))]
+    if store.state.is_main_process:
+        with atomic_file(store.folder / PHOTOS) as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+    written = [record for record in records if "output" in record]
+    if not written:
         raise ValueError("None of the images can be read.")
-    return dict(counts)
+    counts = {"photos": len(written), "skipped": len(records) - len(written)}
+    counts["faulty"] = sum(record["faulty"] for record in written)
+    hits = [record["hit"] for record in written if "hit" in record]
+    return counts | ({"hits": sum(hits), "hit_rate": 100 * sum(hits) / len(hits)} if hits else {})
 
 
 def output_names(names: Sequence[str]) -> dict[str, str]:

@@ -1,124 +1,99 @@
 """The conditions under which each photo is scored: clean, under each attack at each epsilon, and attacked earlier."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+import json
+from dataclasses import dataclass, replace
 
-from torch import Tensor
-
+from ..attacks import Attack
 from ..attacks.budget import levels
-from ..files import read_json, read_json_lines
-from ..images import list_images, read_picture
-from .attacking import MANIFEST, PHOTOS, output_names
-from .config import EvaluationConfig
-from .protocols import PROTOCOLS, run_protocol
-from .samples import Sample, digest
-from .subject import Outcome, Subject
+from . import robustvlm
+from .config import PROTOCOLS, EvaluationConfig
+from .protocols import QUICK, STANDARD
+from .tasks import Task
+from .transfer import read_manifest
+from .trials import Protocol
+
+CLEAN, NOISE, TRANSFER, WORST = "clean", "noise", "transfer", "worst"
+_DEFAULT_LEVELS = (2, 4)
 
 
 @dataclass(frozen=True)
 class Condition:
-    attack: str  # "clean", "transfer", a protocol or a named attack
-    epsilon: float | None = None
+    """It holds all the settings of its attack, so that a later run can put another model through the same one."""
+
+    attack: str  # one of the four names above, a protocol or a single attack
+    levels: int | None = None  # epsilon, in whole 8-bit levels
+    target: str | None = None
     folder: str | None = None
-    files: dict[str, Path] = field(default_factory=dict)  # each photo's attacked picture, for transfer
+    steps: int | None = None
+    step_size: float | None = None
+    search: str | None = None
+    distance: str = "mse"
+    text_encoder: str | None = None
+    half_precision: bool = False
 
     @property
-    def label(self) -> str:
+    def identity(self) -> tuple[object, ...]:
+        """A run holds one condition of each identity."""
+        return self.attack, self.levels, self.target, self.folder
+
+    @property
+    def epsilon(self) -> float | None:
+        return None if self.levels is None else self.levels / 255
+
+    @property
+    def is_white_box(self) -> bool:
+        """Whether it searches against the model that it scores."""
+        return bool(self.levels) and self.attack not in (NOISE, WORST)
+
+    @property
+    def single_attack(self) -> Attack:
+        settings = self.steps, self.step_size, self.search, self.distance, self.target
+        return Attack(self.attack, *settings)  # type: ignore[arg-type]
+
+    def label(self, with_target: bool = False) -> str:
         if self.folder is not None:
             return f"transfer {self.folder}"
-        return self.attack if self.epsilon is None else f"{self.attack} {levels(self.epsilon)}/255"
+        target = f" {json.dumps(self.target, ensure_ascii=False)}" if with_target and self.target else ""
+        return self.attack if self.levels is None else f"{self.attack}{target} {self.levels}/255"
 
-    def covers(self, sample: Sample) -> bool:
-        return self.folder is None or sample.name in self.files
-
-    def apply(self, subject: Subject, samples: Sequence[Sample], clean: Sequence[Outcome]) -> list[Outcome]:
-        if self.folder is not None:
-            return subject.observe(
-                samples, [self._earlier(*pair) for pair in zip(samples, (seen.picture for seen in clean), strict=True)]
-            )
-        if not self.epsilon:
-            return list(clean)
-        if self.attack in PROTOCOLS:
-            return run_protocol(self.attack, subject, samples, clean, self.epsilon)
-        config = subject.config
-        found = subject.attacker.run(
-            subject.attacker.resolve(config.named(self.attack)),
-            [seen.picture for seen in clean],
-            self.epsilon,
-            [sample.seed(config.seed) for sample in samples],
-            subject.prompts(samples),
-            answers=[seen.ids for seen in clean],
-            captions=[sample.references[0] for sample in samples] if subject.task.name == "captions" else (),
-            half=config.half_precision,
-        )
-        outcomes = zip(subject.observe(samples, found.pictures), found.faulty.tolist(), strict=True)
-        return [replace(seen, faulty=faulty, unmeasured=faulty) for seen, faulty in outcomes]
-
-    def _earlier(self, sample: Sample, clean: Tensor) -> Tensor:
-        picture = read_picture(self.files[sample.name])
-        if picture.shape != clean.shape:
-            raise ValueError(
-                f"{self.files[sample.name]} is not the size of {sample.name}, so it is no attacked copy of it."
-            )
-        return picture
-
-    def provenance(self) -> dict[str, Any]:
-        """For transfer: how the pictures were made, where that is known, and a digest of them."""
-        manifest = Path(self.folder or "", MANIFEST)
-        made = read_json(manifest) if manifest.is_file() else {}
-        return {
-            "folder": self.folder,
-            **{name: made.get(name) for name in ("model", "attack", "epsilon", "steps", "prompt", "weights_sha256")},
-            "sha256": digest([Sample(name, path) for name, path in self.files.items()]),
-        }
+    def protocol(self, task: Task) -> Protocol | None:
+        if self.attack not in PROTOCOLS:
+            return None
+        return {"quick": QUICK, "standard": STANDARD, "robustvlm": robustvlm.protocol_for(task)}[self.attack]
 
 
-def list_conditions(config: EvaluationConfig, samples: Sequence[Sample]) -> list[Condition]:
-    resolved = [config.named(name).resolve(True, config.text_encoder is not None).name for name in config.attack]
-    attacks = dict.fromkeys(["noise", *resolved, *([config.protocol] if config.protocol else [])])
-    budgets = {levels(epsilon): epsilon for epsilon in config.epsilon}.values()
-    return [
-        Condition("clean"),
-        *(Condition(attack, epsilon) for epsilon in budgets for attack in attacks),
-        *(Condition("transfer", folder=folder, files=_match(Path(folder), samples)) for folder in config.attacked_dir),
-    ]
-
-
-def _match(folder: Path, samples: Sequence[Sample]) -> dict[str, Path]:
-    """Pair photos with a folder's files by the ends of their names, as the two may start from different folders."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"There is no folder at {folder}.")
-    names = list(dict.fromkeys(sample.name for sample in samples))
-    if (folder / PHOTOS).is_file():
-        records = [record for _, record in read_json_lines(folder / PHOTOS) if "output" in record]
-        if any(record["faulty"] for record in records):
-            raise ValueError(f"The attack that made {folder} met zero or NaN gradients, so its pictures prove nothing.")
-        outputs, keys = {record["source"]: record["output"] for record in records}, {name: [name] for name in names}
-    else:
-        outputs = {name: name for name in list_images(folder)}
-        keys = {name: [png, name] for name, png in output_names(names).items()}
-
-    by_file_name: dict[str, list[str]] = {}
-    for source in outputs:
-        by_file_name.setdefault(Path(source).name, []).append(source)
-    matched: dict[str, str] = {}
-    for name in names:
-        for key in keys[name]:
-            alike = by_file_name.get(Path(key).name, [])
-            fitting = (
-                [key] if key in outputs else [s for s in alike if f"/{key}".endswith(f"/{s}") or s.endswith(f"/{key}")]
-            )
-            if len(fitting) > 1:
-                raise ValueError(f"{name} matches several pictures in {folder}: {fitting[:3]}.")
-            if fitting:
-                matched[name] = outputs[fitting[0]]
-                break
-    if not matched:
-        raise ValueError(f"{folder} holds no attacked copy of these photos, such as {names[0]}.")
-    if len(set(matched.values())) < len(matched):
+def budgets(config: EvaluationConfig) -> list[int]:
+    """The epsilons to attack at, in levels."""
+    if config.epsilon:
+        return [levels(epsilon) for epsilon in config.epsilon]
+    if config.attack or config.protocol or not config.attacked_dir:
+        return list(_DEFAULT_LEVELS)
+    if not config.is_gated:
+        return []
+    made = [read_manifest(folder) for folder in config.attacked_dir]
+    found = sorted({levels(each["epsilon"]) for each in made if each and each["attack"] != NOISE} - {0})
+    if not found:
         raise ValueError(
-            f"Several photos match one picture in {folder}. Attack the same folder or file that is evaluated."
+            "A gate needs a real attack on the model itself, and `attacked_dir` does not show one. Add `epsilon`."
         )
-    return {name: folder / output for name, output in matched.items()}
+    return found
+
+
+def list_conditions(config: EvaluationConfig) -> list[Condition]:
+    """Those that `config` asks for, but for the worst cases."""
+    attacks = [Condition(NOISE)]
+    for attack in (attack for name in config.attack if name != NOISE for attack in config.named(name)):
+        if attack.target and config.protocol == "robustvlm":
+            attack = replace(attack, steps=attack.steps or robustvlm.TARGET_STEPS)
+        attack = attack.resolve(True, config.text_encoder is not None)
+        settings = attack.steps, attack.step_size, attack.search, attack.distance
+        text_encoder = config.text_encoder if attack.needs_caption else None
+        attacks.append(
+            Condition(attack.name, None, attack.target, None, *settings, text_encoder, config.half_precision)
+        )
+    attacks += [Condition(name, steps=config.steps, half_precision=config.half_precision) for name in config.protocols]
+    return [
+        Condition(CLEAN),
+        *dict.fromkeys(replace(attack, levels=each) for each in budgets(config) for attack in attacks),
+        *(Condition(TRANSFER, folder=folder) for folder in config.attacked_dir),
+    ]

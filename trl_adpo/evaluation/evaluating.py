@@ -1,145 +1,108 @@
 """`trl-adpo evaluate`: score several models on the same photos, under every condition."""
 
 import gc
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..files import write_json
-from ..models import VisionLanguageModel, load_processor, load_text_encoder
-from ..models.loading import require_vlm
-from .attacker import load_target
-from .conditions import Condition, list_conditions
+from ..files import Json, write_json
+from ..models import VisionLanguageModel, load_text_encoder
 from .config import EvaluationConfig
-from .report import write_report
-from .runs import Run, describe, picture_batches, suitable_batch_size
-from .samples import Sample, choose, digest, read_samples
-from .subject import Outcome, Subject
-from .summary import Plan, summarize
-from .tasks import Task, make_task
-from .token_maps import map_tokens
+from .evaluation_sets import EvaluationSet, read_sets
+from .examiner import Examiner
+from .ledger import enrol
+from .model_sources import ModelSource, distinct, find_models, short_labels
+from .report.page import write_report
+from .results.store import RunStore, describe
+from .results.summary import summarize
+from .scoring import Scorer, keys_to_score
 
 
-def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> dict[str, Any]:
-    """Write `results.json` and `report.html` to `output_dir`, and return the results. Run it again to resume."""
-    config = config or EvaluationConfig(**settings)
-    kind, everything = read_samples(config.data, config.task, config.image_dir, config.annotations)
-    task, samples = _configured(make_task(kind, everything), config), choose(everything, config.limit, config.seed)
-    conditions = list_conditions(config, samples)
-    for name in config.model:
-        require_vlm(name, trust_remote_code=config.trust_remote_code)
-        load_processor(name, trust_remote_code=config.trust_remote_code)
-    paired, judge = (load_text_encoder(name) if name else None for name in (config.text_encoder, config.clip_model))
+def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
+    """Attack and score models, write `results.json` and `report.html` to `output_dir`, and return the results.
 
-    transfers = [condition.provenance() for condition in conditions if condition.folder]
-    run = Run(
-        config.output_dir, "settings.json", config.recorded() | {"data_sha256": digest(samples), "transfer": transfers}
-    )
-    plan = Plan(config, task, samples, conditions, run)
-    for encoder in filter(None, (paired, judge)):
-        encoder.model.to(run.state.device)
+    Run it again to resume, or to add a model, a data source, an epsilon or an attack. Only what is new is computed.
 
-    mine = run.share(len(samples))
-    keys = [
-        plan.key(model, number, index)
-        for model in range(len(config.model))
-        for number in range(len(conditions))
-        for index in mine
-    ]
-    done = sum(map(run.has, keys))
-    with tqdm(total=len(keys), initial=done, unit="score", smoothing=0, disable=not run.state.is_main_process) as bar:
-        for model, name in enumerate(config.model):
-            bar.set_description(plan.labels[model])
-            vlm = load_target(name, run.state.device, config)
-            assert isinstance(vlm, VisionLanguageModel)
-            run.pin(f"records/{model}/model.json", describe(vlm))
-            _Scorer(plan, model, Subject(vlm, task, config, paired, judge), bar).score(mine)
-            del vlm
+    Args:
+        config: The settings. Without it, the keywords must give `model`, `data` and `output_dir`.
+        **settings: Fields of `EvaluationConfig`, which replace those of `config`.
+
+    Example:
+        >>> results = evaluate(model=["original", "hardened"], data="captions.jsonl", output_dir="report")
+        >>> print(*results["verdict"])
+    """
+    config = replace(config, **settings) if config else EvaluationConfig(**settings)
+    sets, models, store = read_sets(config), find_models(config), RunStore(config.output_dir)
+    text_encoder = cache(partial(load_text_encoder, device=store.state.device))
+    if config.text_encoder:
+        text_encoder(config.text_encoder)  # a wrong name fails before the folder is made
+    judge = text_encoder(config.clip_model) if config.clip_model else None
+
+    names = [model.name for model in models]
+    numbers = enrol(store, config, distinct(names), sets)
+    described: list[Json] = []
+    with _progress(store, numbers, sets) as bar:
+        for model, number, label in zip(models, numbers, short_labels(names), strict=True):
+            bar.set_description(label)
+            with model.loaded(store.state.device, config) as vlm:
+                resize = _resizing(vlm, model) if config.protocol == "robustvlm" else None
+                identity = describe(vlm)
+                store.pin(f"{number}/model", identity)
+                described.append(_description(model, vlm, label, number) | identity | {"resized": resize is not None})
+                for data in sets:
+                    examiner = Examiner(vlm, data.task, config, judge, data.tidy)
+                    scorer = Scorer(store, number, data, examiner, text_encoder, resize, bar)
+                    if data.task.uses_first_answers and model is models[0]:
+                        scorer.take_answers_as_references()
+                    scorer.score()
+                if model is models[-1]:  # the report's token maps need it
+                    store.state.wait_for_everyone()
+                    results = store.once(partial(_finish, store, config, described, sets, vlm))
+            del vlm, examiner, scorer, resize
             gc.collect()  # one model in memory at a time
-    run.state.wait_for_everyone()
-
-    results = summarize(plan)
-    if run.state.is_main_process:
-        write_json(run.folder / "results.json", results)
-        write_report(results, plan)
     return results
 
 
-def _configured(task: Task, config: EvaluationConfig) -> Task:
-    if config.prompt and task.name in ("vqa", "pope") and "{question}" not in config.prompt:
-        raise ValueError("This task asks questions, so `prompt` must hold {question}.")
-    length = config.max_completion_length or task.max_completion_length
-    return replace(task, prompt=config.prompt or task.prompt, max_completion_length=length)
+def _progress(store: RunStore, models: list[int], sets: list[EvaluationSet]) -> tqdm:
+    done = [
+        store.has(key)
+        for model in models
+        for data in sets
+        for index in store.share(len(data.samples))
+        for key in keys_to_score(model, data, index).values()
+    ]
+    return tqdm(total=len(done), initial=sum(done), unit="score", smoothing=0, disable=not store.state.is_main_process)
 
 
-@dataclass
-class _Scorer:
-    plan: Plan
-    model: int
-    subject: Subject
-    bar: Any
+def _resizing(vlm: VisionLanguageModel, model: ModelSource) -> Callable[[Tensor], Tensor] | None:
+    """RobustVLM perturbs the tower's input. A model that tiles or keeps each photo's shape has no one such picture."""
+    probe = torch.randint(256, (3, 480, 640), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    if (resized := vlm.preprocess.resized(probe)) is None:
+        return None
+    model.changes.append(f"each photo was resized to {resized.shape[2]}x{resized.shape[1]} before it was attacked")
+    return lambda picture: picture if (small := vlm.preprocess.resized(picture)) is None else small
 
-    def score(self, indices: Sequence[int]) -> None:
-        plan = self.plan
-        waiting = (index for index in indices if not all(map(plan.run.has, self._keys(index))))
-        size = plan.config.batch_size or suitable_batch_size(self.subject.vlm)
-        for pictures in picture_batches(waiting, lambda index: plan.samples[index].picture(), size, self._skip):
-            self._score_batch(pictures)
 
-    def _score_batch(self, pictures: dict[int, Tensor]) -> None:
-        plan, run = self.plan, self.plan.run
-        samples = self._with_references(pictures)
-        clean = dict(zip(pictures, self.subject.observe(list(samples.values()), list(pictures.values())), strict=True))
-        for number, condition in enumerate(plan.conditions):
-            missing = [index for index in pictures if not run.has(plan.key(self.model, number, index))]
-            batch = [index for index in missing if condition.covers(samples[index])]
-            for index in set(missing) - set(batch):
-                run.write(plan.key(self.model, number, index), {"skipped": "it has no attacked copy"})
-            if batch:
-                self._score(
-                    number, condition, batch, [samples[index] for index in batch], [clean[index] for index in batch]
-                )
-            self.bar.update(len(missing))
+def _description(model: ModelSource, vlm: VisionLanguageModel, label: str, number: int) -> Json:
+    return {
+        "label": label,
+        "name": model.name,
+        "base_model": model.base if model.part else None,
+        "number": number,
+        "dtype": str(vlm.model.dtype).removeprefix("torch."),
+        "preprocessing_changes": model.changes,
+    }
 
-    def _keys(self, index: int) -> list[str]:
-        return [self.plan.key(self.model, number, index) for number in range(len(self.plan.conditions))]
 
-    def _skip(self, index: int, reason: str) -> None:
-        for key in self._keys(index):
-            self.plan.run.write(key, {"skipped": reason})
-        self.bar.update(len(self.plan.conditions))
-
-    def _with_references(self, pictures: dict[int, Tensor]) -> dict[int, Sample]:
-        """Bare photos take the first model's clean answers as their references."""
-        plan, subject = self.plan, self.subject
-        samples = {index: plan.samples[index] for index in pictures}
-        if plan.task.name != "photos":
-            return samples
-        known = {
-            index: plan.run.read(key)["references"][0]
-            for index in pictures
-            if plan.run.has(key := plan.key(0, 0, index))
-        }
-        if new := [index for index in pictures if index not in known]:
-            prompts = subject.prompts([samples[index] for index in new])
-            answers = subject.vlm.answer([pictures[index] for index in new], prompts, plan.task.max_completion_length)
-            known.update(zip(new, answers, strict=True))
-        return {index: replace(sample, references=(known[index],)) for index, sample in samples.items()}
-
-    def _score(
-        self, number: int, condition: Condition, indices: list[int], samples: list[Sample], clean: list[Outcome]
-    ) -> None:
-        plan, run = self.plan, self.plan.run
-        outcomes = condition.apply(self.subject, samples, clean)
-        records = self.subject.records(samples, [seen.picture for seen in clean], outcomes)
-        for index, before, seen, record in zip(indices, clean, outcomes, records, strict=True):
-            key = plan.key(self.model, number, index)
-            if number == plan.shown or condition.attack not in ("clean", "noise"):
-                record["picture"] = f"pictures/{key}.png"
-                run.save_picture(record["picture"], seen.picture)
-            if number == plan.shown and index in plan.examples:
-                record["tokens"] = map_tokens(self.subject.vlm, before.picture, seen.picture)
-            run.write(key, record)
+def _finish(
+    store: RunStore, config: EvaluationConfig, models: list[Json], sets: list[EvaluationSet], last: VisionLanguageModel
+) -> Json:
+    results = summarize(store, config, models, sets)
+    write_json(store.folder / "results.json", results)
+    write_report(store, results, sets, last, config.examples)
+    return results

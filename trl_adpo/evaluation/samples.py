@@ -6,17 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
+from datasets import Dataset
+from PIL import Image
 from torch import Tensor
 
 from ..attacks import seed_for
 from ..files import read_json, read_json_lines
 from ..images import list_images, locate, open_dataset, read_picture
+from ..images.sources import as_stored
 
-TASKS = ("captions", "vqa", "pope", "classes", "photos")
-_LABEL_KEYS = {"captions", "caption", "question", "answers", "answer", "label", "prompt"}
+_LABEL_KEYS = {"captions", "caption", "question", "answers", "answer", "label", "prompt", "choices", "options"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,17 @@ class Sample:
     references: tuple[str, ...] = ()
     question: str | None = None
     prompt: str | None = None
+    choices: tuple[str, ...] = ()
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Each choice by its letter."""
+        return dict(zip(ascii_uppercase, self.choices, strict=False))
+
+    @property
+    def asked(self) -> str | None:
+        """The question, followed by its options."""
+        return self.question and "\n".join([self.question, *(f"{key}. {text}" for key, text in self.options.items())])
 
     def stored(self) -> Any:
         return self.source if isinstance(self.source, Path) else self.source()
@@ -40,15 +55,19 @@ class Sample:
 
 
 def read_samples(
-    data: str, task: str | None = None, image_dir: str | None = None, annotations: str | None = None
+    data: str | Dataset, task: str | None = None, image_dir: str | None = None, annotations: str | None = None
 ) -> tuple[str, list[Sample]]:
     """The task, guessed from the data unless given, and every sample."""
-    path = Path(data).expanduser().absolute()
+    path = Path("." if isinstance(data, Dataset) else data).expanduser().absolute()
     root = Path(image_dir).expanduser().absolute() if image_dir else path if path.is_dir() else path.parent
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder at {data}.")
+    if isinstance(data, Dataset):
+        rows, data = _dataset_rows(data, root), "the Dataset"
+    else:
+        rows = _rows(path, root, task, annotations)
     found, samples = None, []
-    for place, row in _rows(path, task, annotations):
+    for place, row in rows:
         kind, sample = _sample(row, root, f"{data}, {place}", task)
         if kind != (found := found or kind):
             raise ValueError(f"{data}, {place}: this row is for the task `{kind}`, but the first is for `{found}`.")
@@ -72,11 +91,15 @@ def digest(samples: Sequence[Sample]) -> str:
     """Changes if any label or any byte of a photo does."""
     total, seen = hashlib.sha256(), set()
     for sample in samples:
-        total.update(repr((sample.name, sample.references, sample.question, sample.prompt)).encode())
+        total.update(repr((sample.name, sample.references, sample.asked, sample.prompt)).encode())
         if sample.name not in seen:
             seen.add(sample.name)
             stored = sample.stored()
             stored = stored["bytes"] if isinstance(stored, dict) else stored
+            if isinstance(stored, Image.Image):
+                stored = stored.tobytes()
+            elif hasattr(stored, "shape"):
+                stored = sample.picture().numpy().tobytes()
             if isinstance(stored, bytes) or (
                 isinstance(stored, Path) and os.access(stored, os.R_OK) and stored.is_file()
             ):
@@ -87,14 +110,14 @@ def digest(samples: Sequence[Sample]) -> str:
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
-def _rows(path: Path, task: str | None, annotations: str | None) -> Rows:
+def _rows(path: Path, root: Path, task: str | None, annotations: str | None) -> Rows:
     if path.is_dir():
         for name in list_images(path):
             # Subfolders are class names only when asked: photos are sorted into folders for many reasons.
             label = name.split("/")[0] if task == "classes" and "/" in name else None
             yield name, {"image": name, "label": label}
     elif path.suffix.lower() == ".parquet":
-        yield from _parquet_rows(path)
+        yield from _dataset_rows(open_dataset(path), root)
     elif path.suffix.lower() in (".jsonl", ".ndjson"):
         yield from read_json_lines(path)
     elif path.suffix.lower() == ".json":
@@ -147,14 +170,19 @@ def _vqa_rows(path: Path, content: dict[str, Any], annotations: str | None) -> R
         yield f"question {asked['question_id']}", row
 
 
-def _parquet_rows(path: Path) -> Rows:
-    dataset = open_dataset(path)
+def _dataset_rows(dataset: Dataset, root: Path) -> Rows:
+    dataset, root = as_stored(dataset, root)
+    if "image" not in dataset.column_names:
+        raise ValueError(f"The data has no `image` column. Its columns are {dataset.column_names}.")
     classes = getattr(dataset.features.get("label"), "names", None)
-    labels = dataset.remove_columns("image") if len(dataset.column_names) > 1 else [{}] * len(dataset)
+    if dataset.format["type"] == "custom":  # the user's own transform may rewrite any column
+        labels = dataset
+    else:
+        labels = dataset.remove_columns("image") if len(dataset.column_names) > 1 else [{}] * len(dataset)
     for index, row in enumerate(labels):
-        if classes and row["label"] is not None:
+        if classes and isinstance(row.get("label"), int):
             row["label"] = classes[row["label"]] if row["label"] >= 0 else None
-        source = partial(lambda at: locate(dataset[at]["image"], path.parent), index)
+        source = partial(lambda at: locate(dataset[at]["image"], root), index)
         yield f"row {index + 1}", {**row, "image": f"{index:06d}", "source": source}
 
 
@@ -165,8 +193,10 @@ def _sample(row: dict[str, Any], root: Path, place: str, task: str | None) -> tu
     question = row.get("question") or (row.get("text") if label is not None else None)
     if question and isinstance(label, bool):
         label = "yes" if label else "no"
+    choices = _choices(row, place) if question and task in (None, "choices") else ()
     is_yes_or_no = question and isinstance(label, str) and label.strip().lower() in ("yes", "no")
     offered = {
+        "choices": _right_letter(row.get("answer", label), choices, place) if choices else None,
         "pope": str(label).strip().lower() if is_yes_or_no else None,
         "vqa": row.get("answers", row.get("answer")) if question else None,
         "captions": row.get("captions", row.get("caption")),
@@ -181,8 +211,35 @@ def _sample(row: dict[str, Any], root: Path, place: str, task: str | None) -> tu
         raise ValueError(f"{place}: write the key {miscased[0]!r} in lower case, without spaces.")
     references = () if kind == "photos" else _texts(offered[kind], kind, place)
     source = row["source"] if callable(row.get("source")) else Path(locate(name, root))
-    asked = str(question) if kind in ("vqa", "pope") else None
-    return kind, Sample(name, source, references, asked, row.get("prompt") or None)
+    asked = str(question) if question and kind not in ("captions", "classes") else None
+    return kind, Sample(name, source, references, asked, row.get("prompt") or None, choices)
+
+
+def _choices(row: dict[str, Any], place: str) -> tuple[str, ...]:
+    """From `choices` or `options`, or from columns named A, B, C and so on."""
+    given = row.get("choices", row.get("options"))
+    if given is None:
+        given = list(takewhile(lambda text: text not in (None, "", "nan"), map(row.get, ascii_uppercase))) or None
+    if isinstance(given, dict) and "".join(given).upper() == ascii_uppercase[: len(given)]:
+        given = [text for text in given.values() if text is not None]
+    if given is not None and not (isinstance(given, list) and 2 <= len(given) <= len(ascii_uppercase)):
+        raise ValueError(f"{place}: `choices` must be a list of 2 to 26 options, not {given!r}.")
+    return tuple(map(str, given or ()))
+
+
+def _right_letter(answer: object, choices: tuple[str, ...], place: str) -> str:
+    """The answer may be an option's letter, its index from 0, or its text."""
+    text = str(answer).strip().casefold()
+    fitting = {
+        letter
+        for index, (letter, choice) in enumerate(zip(ascii_uppercase, choices, strict=False))
+        if text in (choice.strip().casefold(), letter.lower(), f"({letter.lower()})")
+        or (type(answer) is int and answer == index)
+    }
+    if len(fitting) != 1:
+        problem = f"could mean {' or '.join(sorted(fitting))}" if fitting else "is none of the options"
+        raise ValueError(f"{place}: the answer {answer!r} {problem}. Give the right option's letter in `answer`.")
+    return fitting.pop()
 
 
 def _texts(value: Any, kind: str, place: str) -> tuple[str, ...]:
@@ -194,6 +251,7 @@ def _texts(value: Any, kind: str, place: str) -> tuple[str, ...]:
         items = [f"{item:g}" if type(item) in (int, float) else item for item in items]
     if not items or not all(isinstance(item, str) for item in items) or not any(map(str.strip, items)):
         needs = {"captions": "`captions`", "vqa": "`question` and `answers`", "pope": "`question` and a yes/no `label`"}
+        needs["choices"] = "`question`, `choices` and `answer`"
         raise ValueError(
             f"{place}: the task `{kind}` needs {needs.get(kind, 'a class name in `label`')} as text, found {value!r}."
         )

@@ -79,6 +79,14 @@ def undecoded(dataset: Any) -> Any:
     return dataset
 
 
+def as_stored(dataset: Dataset, root: Path) -> tuple[Dataset, Path]:
+    """Undo `load_images`, so that labels can be read without decoding. Also give the folder that names start from."""
+    transform = dataset.format["format_kwargs"].get("transform")
+    if isinstance(transform, partial) and transform.func is _decode_batch:
+        return dataset.with_format(None), transform.keywords["root"]
+    return undecoded(dataset if transform else dataset.with_format(None)), root
+
+
 def list_images(folder: Path, recursive: bool = True) -> list[str]:
     """The relative names of a tree's images, sorted. Hidden files and folders are left out."""
     names, visited = [], set()

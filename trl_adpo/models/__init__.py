@@ -3,11 +3,12 @@
 from .chat import Prompt
 from .encoders import ContrastiveEncoder, load_encoder, load_text_encoder
 from .loading import load_model, load_processor, load_vlm, wrap
-from .vlm import Scores, View, VisionLanguageModel
+from .vlm import Reply, Scores, View, VisionLanguageModel
 
 __all__ = [
     "ContrastiveEncoder",
     "Prompt",
+    "Reply",
     "Scores",
     "View",
     "VisionLanguageModel",

@@ -1,7 +1,9 @@
 """Prompts and answers as the tokens that a model's chat template gives them."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ Prompt = str | list[dict[str, Any]]  # plain text, or TRL's list of messages
 TOKEN_INPUTS = ("input_ids", "token_type_ids", "mm_token_type_ids")
 ROW_INPUTS = ("image_grid_thw", "qformer_input_ids")
 _CACHED_PROMPTS = 256
+_THOUGHTS_OPEN, _THOUGHTS_CLOSE = "<think>", "</think>"
 
 
 def text_of(answer: Prompt) -> str:
@@ -38,6 +41,7 @@ class Chat:
         marks += [getattr(processor, name, None) for name in ("image_token", "video_token")]
         self._placeholders = {str(mark) for mark in marks if mark}
         self._cache: OrderedDict[tuple[str, int, int], dict[str, Tensor]] = OrderedDict()
+        self.spellings = cache(self._spellings)
 
     def prompt_inputs(self, prompt: Prompt, picture: Tensor) -> dict[str, Tensor]:
         """One row's unpadded inputs, less the pixels. They depend on the picture's size alone."""
@@ -59,7 +63,7 @@ class Chat:
         return self._cache[key]
 
     def answer_ids(self, prompt: Prompt, answer: str) -> list[int]:
-        """A given answer as the template writes it, with an end token even where the template has none."""
+        """A given answer as the template writes it, up to its end token. One is added if the template has none."""
         answer = self._without_placeholders(answer)
         if self.processor.chat_template is None:
             ids = self._tokenize(answer)
@@ -69,10 +73,32 @@ class Chat:
             ids = self._tokenize(whole)
             start = shared_length(self._tokenize(head), ids)
             ids = ids[start:] if set(ids[start:]) & set(self.stop_ids) else self._tokenize(whole.rstrip())[start:]
-        return ids if set(ids) & set(self.stop_ids) else [*ids, self.stop_ids[0]]
+        return self.until_end([*ids, self.stop_ids[0]])
+
+    def until_end(self, ids: list[int]) -> list[int]:
+        """What follows the first end token is never generated."""
+        return ids[: next((at + 1 for at, token in enumerate(ids) if token in self.stop_ids), None)]
+
+    def answer_start(self, prompt_ids: Tensor, ids: list[int]) -> int | None:
+        """Where the answer begins, after any thoughts. `None` if the thoughts have not ended."""
+        text = self.tokenizer.decode(ids)
+        if _THOUGHTS_CLOSE in text:
+            return bisect_left(range(len(ids)), True, key=lambda at: _THOUGHTS_CLOSE in self.tokenizer.decode(ids[:at]))
+        opened = self.tokenizer.decode(prompt_ids[-8:]).rstrip().endswith(_THOUGHTS_OPEN)
+        return None if opened or text.lstrip().startswith(_THOUGHTS_OPEN) else 0
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def _spellings(self, text: str) -> frozenset[tuple[int, ...]]:
+        """The tokens of `text` in each usual case, after a space and after none. Unknown words give none."""
+        found = set()
+        for before, space in (("a", " "), ("\n", "")):  # in context, since tokenizers treat a text's start apart
+            context = self._tokenize(before)
+            for form in {text, text.lower(), text.capitalize(), text.title(), text.upper()}:
+                ids = self._tokenize(before + space + form)
+                found.add(tuple(ids[shared_length(context, ids) :]))
+        return frozenset(ids for ids in found if ids and self.tokenizer.unk_token_id not in ids)
 
     def _tokenize(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -107,7 +133,7 @@ class Chat:
         return self.processor.apply_chat_template(messages, add_generation_prompt=answer is None, tokenize=False)
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many tokens two sequences share at their start."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -35,6 +35,15 @@ class Preprocessor:
                 inputs["pixel_values"] = inputs["pixel_values"] + (smooth - smooth.detach())
         return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
 
+    def resized(self, picture: Tensor) -> Tensor | None:
+        """The picture as the tower gets it, in 8 bits. `None` if that is not one picture that would stay as it is."""
+        plain = {**self.kwargs, "do_rescale": False, "do_normalize": False}
+        values = self._run([picture], plain)["pixel_values"]
+        if values.ndim != 4 or values.shape[:2] != (1, 3):
+            return None
+        resized = values[0].byte()
+        return resized if torch.equal(self._run([resized], plain)["pixel_values"], values) else None
+
     def _run(self, pictures: Sequence[Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
         images = [[picture] for picture in pictures] if self.nested else list(pictures)
         return dict(self.image_processor(images, **kwargs))

@@ -19,6 +19,7 @@ from .chat import Chat, Prompt
 from .pixels import Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
 
+THINKING_LENGTH = 1024
 _STACKED_FEATURES = ("paligemma", "gemma3", "internvl")  # these take one tensor; the others a list, one a picture
 
 
@@ -32,6 +33,15 @@ class View:
 
     def detach(self) -> "View":
         return View(self.inputs, self.features.detach(), self.tokens.detach())
+
+
+@dataclass(frozen=True)
+class Reply:
+    """All that a model generated, and the answer within it."""
+
+    ids: list[int]
+    start: int  # where the answer begins, after any thoughts
+    text: str  # the answer alone
 
 
 @dataclass(frozen=True)
@@ -138,6 +148,10 @@ class VisionLanguageModel:
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
                 num_beams=1,
+                # A checkpoint's own values would stay on, and then the likeliest token is not the one written.
+                repetition_penalty=1.0,
+                encoder_repetition_penalty=1.0,
+                no_repeat_ngram_size=0,
                 use_cache=True,
                 synced_gpus=False,  # sharded weights are gathered first, so ranks need not keep in step
                 return_dict_in_generate=False,
@@ -145,8 +159,29 @@ class VisionLanguageModel:
                 pad_token_id=self.pad_id,
                 suppress_tokens=[*(self.model.generation_config.suppress_tokens or []), *self.placeholder_ids],
             ).tolist()
-        stops = set(self.chat.stop_ids)
-        return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), None)] for row in rows]
+        return [self.chat.until_end(row) for row in rows]
+
+    def reply(
+        self, views: Sequence[View], max_new_tokens: int, max_thinking_tokens: int = THINKING_LENGTH
+    ) -> list[Reply]:
+        """Greedy replies. A model that thinks first has `max_thinking_tokens` for that, on top of its answer's."""
+        prompts = [view.inputs["input_ids"] for view in views]
+        rows = self.generate(views, max_new_tokens)
+        cut_short = [
+            row
+            for row, ids in enumerate(rows)
+            if ids[-1] not in self.chat.stop_ids and self.chat.answer_start(prompts[row], ids) != 0
+        ]
+        longer = self.generate([views[row] for row in cut_short], max_thinking_tokens + max_new_tokens)
+        for row, ids in zip(cut_short, longer, strict=True):
+            rows[row] = ids
+        replies = []
+        for prompt, ids in zip(prompts, rows, strict=True):
+            start = self.chat.answer_start(prompt, ids)
+            start = len(ids) if start is None else start
+            ids = ids[: start + max_new_tokens]
+            replies.append(Reply(ids, start, self.chat.decode(ids[start:])))
+        return replies
 
     def score(self, views: Sequence[View], answers: Sequence[list[int]]) -> Scores:
         """Log-probabilities of the answers' tokens.
@@ -163,7 +198,7 @@ class VisionLanguageModel:
 
     @torch.no_grad()
     def answer(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
-        return [self.chat.decode(ids) for ids in self.generate(self.view(pictures, prompts), max_new_tokens)]
+        return [reply.text for reply in self.reply(self.view(pictures, prompts), max_new_tokens)]
 
     @property
     def _read_layers(self) -> list[int]:

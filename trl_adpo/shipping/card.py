@@ -8,6 +8,7 @@ from typing import Any, Literal
 from huggingface_hub import ModelCardData
 from jinja2 import Environment, StrictUndefined
 
+from ..attacks.budget import levels
 from .artefact import HardenedTower
 
 Artefact = Literal["model", "adapter", "tower"]
@@ -36,7 +37,7 @@ def model_card(
     dataset_name: str | None = None,
     tags: list[str] | None = None,
 ) -> str:
-    """`location` is the Hub name or folder that the snippet loads. `results` is an evaluation's `results.json`."""
+    """`location` is the Hub name or folder that the snippet loads. `results` is what `load_results` returns."""
     method = str(tower.settings.get("method", "adpo"))
     metadata = ModelCardData(
         base_model=tower.base_model,
@@ -46,7 +47,7 @@ def model_card(
         tags=sorted({method, "adversarial-robustness", "trl", *(tags or [])}),
     )
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters.update(cell=_cell, python=repr)
+    environment.filters.update(cell=_cell, python=repr, levels=levels)
     template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
     return template.render(
         metadata=metadata.to_yaml(),

@@ -48,6 +48,22 @@ def read_hardened(encoder: str, original: str | None) -> HardenedTower:
     )
 
 
+def require_fit(tower: HardenedTower, source: str, target: StoredModel) -> dict[str, Tensor]:
+    """The target's own tower weights, once they are known to be those that `tower` was trained from."""
+    require_same_design(tower.config, _shapes(tower.weights), target.tower_config, target.tower_shapes, target.name)
+    # SigLIP's pooling head is not on the path to the language model, and only some checkpoints keep it.
+    if missing := [key for key in target.tower_shapes if key not in tower.weights and not key.startswith("head.")]:
+        raise ValueError(f"{target.name} has a different tower: the hardened one has no {missing[0]}.")
+    if tower.fingerprint is None:
+        raise ValueError(
+            f"{source} does not record which tower it was trained from, so it may be a different tower from "
+            f"{target.name}'s. Give `transplant` that tower in `original`."
+        )
+    stored = target.tower_weights()
+    require_same_weights(tower.fingerprint, stored, target.name)
+    return stored
+
+
 def require_same_design(
     ours: Mapping[str, Any],
     our_shapes: Mapping[str, torch.Size],

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..files import new_folder, require_empty
 from .artefact import FOLDER
 from .card import model_card
-from .reading import read_hardened, require_same_design, require_same_weights
+from .reading import read_hardened, require_fit
 from .stored import StoredModel
 
 Name = str | os.PathLike[str]
@@ -23,22 +23,11 @@ def transplant(encoder: Name, model: Name, output_dir: Name, original: Name | No
     require_empty(folder)
     tower = read_hardened(os.fspath(encoder), os.fspath(original) if original else None)
     target = StoredModel(name)
-    shapes = {key: weight.shape for key, weight in tower.weights.items()}
-    require_same_design(tower.config, shapes, target.tower_config, target.tower_shapes, name)
-    # SigLIP's pooling head is not on the path to the language model, and only some checkpoints keep it.
-    if missing := [key for key in target.tower_shapes if key not in shapes and not key.startswith("head.")]:
-        raise ValueError(f"{name} has a different tower: the hardened one has no {missing[0]}.")
-    if tower.fingerprint is None:
-        raise ValueError(
-            f"{encoder} does not record which tower it was trained from, so it may be a different tower from "
-            f"{name}'s. Name that tower in `original`."
-        )
-    stored = target.tower_weights()
-    require_same_weights(tower.fingerprint, stored, name)
+    stored = require_fit(tower, os.fspath(encoder), target)
 
     with new_folder(folder) as scratch:
         target.copy_with(
-            {key: tower.weights[key].to(old.dtype) for key, old in stored.items() if key in shapes}, scratch
+            {key: tower.weights[key].to(old.dtype) for key, old in stored.items() if key in tower.weights}, scratch
         )
         record = replace(tower, base_model=None if Path(name).exists() else name)
         record.save_record(scratch / FOLDER)

@@ -9,7 +9,8 @@ from typing import Any
 
 from peft import PeftModel
 
-from ..files import move_files, read_json
+from ..evaluation import load_results
+from ..files import move_files
 from ..models.tower import swapped_tower, tower_parameters
 from ..shipping.artefact import FOLDER, HardenedTower, fingerprint
 from ..shipping.card import Artefact, model_card
@@ -62,7 +63,7 @@ class SavingTrainer(DPOSeam):
             location,
             has_chat_template=self.processing_class.chat_template is not None,
             monitored={name: value for name, value in latest.items() if name.endswith(("_agreement", "_overlap"))},
-            results=read_json(Path(results)) if results else None,
+            results=load_results(results) if results else None,
             dataset_name=dataset_name,
             tags=[tags] if isinstance(tags, str) else tags,
         )

@@ -1,18 +1,17 @@
 """Where an attack moved a picture's tokens: their clusters on the patch grid, and their t-SNE."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..attacks.tokens import cluster
-from ..models import VisionLanguageModel
+from ...attacks.tokens import cluster
+from ...files import Json
+from ...models import VisionLanguageModel
 
 _MOST_POINTS = 256  # of each picture; t-SNE is slow on more
 
 
 @torch.no_grad()
-def map_tokens(vlm: VisionLanguageModel, clean: Tensor, attacked: Tensor) -> dict[str, Any]:
+def map_tokens(vlm: VisionLanguageModel, clean: Tensor, attacked: Tensor) -> Json:
     """Both pictures' tokens are assigned to the clean picture's clusters."""
     from sklearn.manifold import TSNE
 

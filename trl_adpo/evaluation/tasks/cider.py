@@ -1,10 +1,13 @@
 """CIDEr-D (Vedantam et al., 2015), with the Penn Treebank tokens that the COCO scorer gets from Java."""
 
 import math
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+
+import regex as re  # its \w holds the combining marks that Indic scripts write vowels with
+
+from ...agreement import UNSPACED
 
 Gram = tuple[str, ...]
 
@@ -14,6 +17,8 @@ _PLAIN = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '
 _BRACKETS = dict(zip("()[]{}", ("-lrb-", "-rrb-", "-lsb-", "-rsb-", "-lcb-", "-rcb-"), strict=True))
 _FUSED = re.compile(r"\b(?:(can)(not)|(gon|wan)(na)|(got)(ta))\b")
 _CLITIC = re.compile(r"(?<=\w)(n't|'s|'re|'ve|'ll|'d|'m)\b")
+_CHARACTER = re.compile(UNSPACED, re.V1)
+_WIDE_MARKS = re.compile(r"(?=\p{P})[\u0964\u0965\u060c\u061f\u3000-\u30ff\uff00-\uffef]")
 _TOKEN = re.compile(
     r"""
     (?:[a-z]\.){2,}                                     # u.s.
@@ -33,6 +38,7 @@ _TOKEN = re.compile(
 
 def tokenize(text: str) -> list[str]:
     text = _CLITIC.sub(r" \1", unicodedata.normalize("NFC", text).lower().translate(_PLAIN))
+    text = _CHARACTER.sub(r" \g<0> ", _WIDE_MARKS.sub(" ", text))
     text = _FUSED.sub(lambda match: " ".join(filter(None, match.groups())), text)
     return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text)]
 
@@ -60,6 +66,13 @@ class CiderD:
             similarity = sum(self._similarity(*pair) for pair in zip(said, reference, strict=True)) / len(_ORDERS)
             total += similarity * math.exp(-(gap**2) / (2 * _LENGTH_SIGMA**2))
         return 1000 * total / len(references)
+
+    def word_weights(self, references: Sequence[str]) -> Counter[str]:
+        """What each word of the references is worth: more if several use it, and if few other photos do."""
+        weights: Counter[str] = Counter()
+        for reference in references:
+            weights.update({gram[0]: weight for gram, weight in self._weights(_grams(reference)[0]).items()})
+        return weights
 
     def _similarity(self, said: Counter[Gram], reference: Counter[Gram]) -> float:
         ours, theirs = self._weights(said), self._weights(reference)

@@ -2,7 +2,6 @@
 
 import io
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,33 +9,38 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from ..images import to_image
+from ...files import Json
+from ...images import to_image
+from ..conditions import NOISE, WORST
 
 _COLOURS = colormaps["tab10"]
 _SIDE = 256
 
 
-def curve(results: dict[str, Any]) -> Image.Image | None:
+def curve(results: Json, data: Json) -> Image.Image | None:
     """Score against epsilon: a marker an attack, and a colour a model where there are several."""
-    attacks = list(dict.fromkeys(row["attack"] for row in results["scores"] if row["epsilon"] is not None))
+    scores = [row for row in results["scores"] if row["data"] == data["label"] and not row["target"]]
+    attacks = list(dict.fromkeys(row["attack"] for row in scores if row["epsilon"] is not None))
+    if len(attacks) == 3:  # beside noise and the worst case, a lone attack would only repeat the latter's line
+        attacks = [attack for attack in attacks if attack in (NOISE, WORST)]
     if not attacks:
         return None
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     for number, model in enumerate(results["models"]):
-        clean, *rows = (row for row in results["scores"] if row["model"] == model["label"])
+        clean, *rows = (row for row in scores if row["model"] == model["label"])
         for attack, marker in zip(attacks, cycle(".os^vDPX*"), strict=False):
             line = [clean, *(row for row in rows if row["attack"] == attack)]
             levels = [round(255 * (row["epsilon"] or 0)) for row in line]
             colour = _COLOURS((number if len(results["models"]) > 1 else attacks.index(attack)) % 10)
-            style = ":" if attack == "noise" else "-"
+            style = ":" if attack == NOISE else "-"
             label = f" {model['label']}, {attack}"  # matplotlib hides a label that starts with an underscore
             axes.plot(levels, [row["score"] for row in line], style, marker=marker, color=colour, label=label)
-            if attack != "noise":
+            if attack == WORST:
                 lower, upper = np.array([row["interval"] for row in line]).T
-                axes.fill_between(levels, lower, upper, color=colour, alpha=0.2 / len(attacks), lw=0)
+                axes.fill_between(levels, lower, upper, color=colour, alpha=0.12, lw=0)
             axes.set_xticks(levels)
-    axes.set(xlabel="Epsilon (levels of 255)", ylabel=results["metric"])
+    axes.set(xlabel="Epsilon (levels of 255)", ylabel=data["metric"])
     axes.spines[["top", "right"]].set_visible(False)
     for text in figure.legend(loc="outside right upper", frameon=False).get_texts():
         text.set_parse_math(False)

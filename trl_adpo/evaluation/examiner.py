@@ -1,0 +1,100 @@
+"""One model on one task: what it says about a picture, and what that scores."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..files import Json
+from ..models import ContrastiveEncoder, View, VisionLanguageModel
+from .attacker import add_gaussian_noise
+from .config import EvaluationConfig
+from .samples import Sample
+from .tasks import Answer, Task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A picture with the answer to it, and how an attack came by it."""
+
+    picture: Tensor
+    answer: Answer
+    perplexity: float | None
+    faulty: bool = False  # some attack on this sample met a dead or NaN gradient
+    unmeasured: bool = False  # every one did, so the sample counts as broken
+    found_by: str | None = None  # the protocol's run that found the picture
+    missed_by_gradients: bool = False  # it stood every gradient attack, and Square broke it
+    hit: bool | None = None  # the answer holds the attack's target string
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Asks a model a task's questions. `tidy` is applied to each answer before it is scored."""
+
+    vlm: VisionLanguageModel
+    task: Task
+    config: EvaluationConfig
+    judge: ContrastiveEncoder | None = None
+    tidy: Callable[[str], str] = str
+
+    def prompts(self, samples: Sequence[Sample]) -> list[str]:
+        return [self.task.prompt_for(sample) for sample in samples]
+
+    @torch.no_grad()
+    def observe(self, samples: Sequence[Sample], pictures: Sequence[Tensor], length: int = 0) -> list[Outcome]:
+        """Every score comes from the 8-bit picture, the stock processor and the weights' own precision.
+
+        `length` allows a longer answer than the task's.
+        """
+        if not samples:
+            return []
+        seen = pictures = [picture.byte().cpu() for picture in pictures]
+        if deviation := self.config.gaussian_noise:
+            generators = [torch.Generator().manual_seed(sample.seed(self.config.seed, "noise")) for sample in samples]
+            seen = [
+                add_gaussian_noise(each, deviation, draws) for each, draws in zip(pictures, generators, strict=True)
+            ]
+        return self.read(samples, pictures, self.vlm.view(seen, self.prompts(samples)), length)
+
+    @torch.no_grad()
+    def read(
+        self, samples: Sequence[Sample], pictures: Sequence[Tensor], views: Sequence[View], length: int = 0
+    ) -> list[Outcome]:
+        """As `observe`, for pictures that are encoded already."""
+        if not samples:
+            return []
+        replies = self.vlm.reply(views, max(length, self.task.max_completion_length), self.config.max_thinking_length)
+        own = self.vlm.score(views, [reply.ids for reply in replies])
+        perplexities = (-own.log_probs.sum(1) / own.mask.sum(1)).exp().tolist()
+        outcomes = []
+        for row, (sample, reply) in enumerate(zip(samples, replies, strict=True)):
+            logits = own.logits[row, reply.start : len(reply.ids)].to("cpu", copy=True)
+            answer = Answer(reply.text, reply.ids, reply.start, logits, self.task.score(self.tidy(reply.text), sample))
+            perplexity = perplexities[row] if math.isfinite(perplexities[row]) else None
+            outcomes.append(Outcome(pictures[row].byte().cpu(), answer, perplexity))
+        return outcomes
+
+    @torch.no_grad()
+    def records(self, samples: Sequence[Sample], clean: Sequence[Tensor], outcomes: Sequence[Outcome]) -> list[Json]:
+        similarities = self.judge.similarity(clean, [seen.answer.text for seen in outcomes]) if self.judge else None
+        return [
+            {
+                "photo": sample.name,
+                "prompt": self.task.prompt_for(sample),
+                "references": list(sample.references),
+                "answer": seen.answer.text,
+                "ids": seen.answer.ids,
+                "unfinished_thoughts": seen.answer.start == len(seen.answer.ids),
+                "score": 0.0 if seen.unmeasured else seen.answer.score,
+                "perplexity": seen.perplexity,
+                "clip_score": None if similarities is None else max(100 * similarities[row].item(), 0.0),
+                "levels_moved": int((seen.picture.int() - clean[row].int()).abs().max()),
+                "faulty": seen.faulty,
+                "found_by": seen.found_by,
+                "missed_by_gradients": seen.missed_by_gradients,
+                "hit": seen.hit,
+            }
+            for row, (sample, seen) in enumerate(zip(samples, outcomes, strict=True))
+        ]

@@ -1,0 +1,112 @@
+"""The models to evaluate, however they were given: by name, as a tower or an adapter for a base model, or loaded."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import ProcessorMixin
+
+from ..models import VisionLanguageModel, load_processor, wrap
+from ..models.loading import require_vlm, splits_images
+from ..shipping.parts import TowerPart, find_part
+from .attacker import load_target
+from .config import EvaluationConfig, ModelArgument
+
+
+@dataclass
+class ModelSource:
+    """One model of an evaluation. Only a model that the caller loaded is in memory before `loaded` is entered."""
+
+    name: str
+    base: str | None = None  # the whole model to load
+    part: TowerPart | None = None
+    vlm: VisionLanguageModel | None = None
+    changes: list[str] = field(default_factory=list)  # how its preprocessing differs from its own
+
+    @contextmanager
+    def loaded(self, device: torch.device, config: EvaluationConfig) -> Iterator[VisionLanguageModel]:
+        if self.vlm is None:
+            vlm = load_target(str(self.base), device, config)
+            assert isinstance(vlm, VisionLanguageModel)
+            if self.part:
+                self.part.apply(vlm.model, str(self.base))
+            yield vlm
+            return
+        # The caller may be in the middle of training it.
+        model = self.vlm.model
+        modes = [(module, module.training) for module in model.modules()]
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        model.eval().requires_grad_(False)
+        try:
+            yield self.vlm
+        finally:
+            for module, mode in modes:
+                module.training = mode
+            for weight in trained:
+                weight.requires_grad_()
+
+
+def find_models(config: EvaluationConfig) -> list[ModelSource]:
+    """Check every model before any weights are loaded."""
+    sources: list[ModelSource] = []
+    for given in config.model:
+        sources.append(_named(given, sources, config) if isinstance(given, str) else _in_memory(given, config))
+    if config.base_model and not any(source.part for source in sources):
+        raise ValueError("`base_model` is for a checkpoint, a tower or an adapter, and `model` names none.")
+    return sources
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Names that repeat are numbered from their second use."""
+    return [f"{name} ({seen + 1})" if (seen := names[:at].count(name)) else name for at, name in enumerate(names)]
+
+
+def short_labels(names: Sequence[str]) -> list[str]:
+    """Each path's last name where that tells them apart, and the whole where it does not."""
+    for labels in ([Path(name).name or name for name in names], names):
+        if len(set(labels)) == len(labels):
+            return list(labels)
+    return [f"{name} ({number})" for number, name in enumerate(names, start=1)]
+
+
+def _named(name: str, earlier: list[ModelSource], config: EvaluationConfig) -> ModelSource:
+    base, part = name, find_part(name)
+    if part:
+        first = next((source.base for source in earlier if source.base), None)
+        if not (base := config.base_model or first or part.base_model or ""):
+            raise ValueError(f"{name} is not a whole model. Give its base model before it, or in `base_model`.")
+        part.check(base)
+    require_vlm(base, trust_remote_code=config.trust_remote_code)
+    processor = load_processor(base, trust_remote_code=config.trust_remote_code)
+    return ModelSource(name, base, part, changes=_tiling_change(processor, config))
+
+
+def _in_memory(given: ModelArgument, config: EvaluationConfig) -> ModelSource:
+    if isinstance(given, VisionLanguageModel):
+        model, processor = given.model, given.processor
+    elif isinstance(given, list | tuple):
+        model, processor = given
+    elif not isinstance(given, torch.nn.Module):
+        raise ValueError(f"`model` takes names, paths and loaded models, not {type(given).__name__}.")
+    elif source := getattr(given, "name_or_path", None):
+        model, processor = given, load_processor(source, trust_remote_code=config.trust_remote_code)
+    else:
+        raise ValueError("This model does not say where it came from. Give it with its processor: (model, processor).")
+    if config.dtype != "float32" and model.dtype != getattr(torch, config.dtype):
+        raise ValueError(f"`dtype` is {config.dtype}, but a loaded model is used as it is, in {model.dtype}.")
+    if changes := _tiling_change(processor, config):
+        processor = copy.deepcopy(processor)
+        processor.image_processor.do_image_splitting = config.do_image_splitting
+    return ModelSource(model.name_or_path or "model", vlm=wrap(model, processor), changes=changes)
+
+
+def _tiling_change(processor: ProcessorMixin, config: EvaluationConfig) -> list[str]:
+    own = splits_images(processor)
+    if own is None or config.do_image_splitting in (None, own):
+        return []
+    return [
+        f"image splitting was turned {'off' if own else 'on'}, where the model's own processor has it the other way"
+    ]

@@ -1,0 +1,1 @@
+"""From each sample's records to the results: scores, intervals, flags, the gate and the verdict."""

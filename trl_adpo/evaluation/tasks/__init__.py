@@ -1,0 +1,13 @@
+"""One file a task: its prompt, its score, and the objectives that lower that score."""
+
+from .captions import Captions
+from .choices import Choices
+from .classes import Classes
+from .photos import Photos
+from .task import Answer, AnswerObjective, Task
+from .vqa import VQA
+from .yes_no import YesNo
+
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Captions, VQA, YesNo, Choices, Classes, Photos)}
+
+__all__ = ["TASKS", "Answer", "AnswerObjective", "Task"]

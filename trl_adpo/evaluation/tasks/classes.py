@@ -1,0 +1,51 @@
+"""Naming a photo's class in an open answer."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+
+from ...models.chat import Chat
+from ..samples import Sample
+from .decisions import decision_objectives, label_decisions
+from .names import NameFinder
+from .task import OPEN_PROMPT, Answer, AnswerObjective, Task
+
+_BETWEEN_SYNONYMS = re.compile(r"(?<!\d),|,(?!\d)|[;|\u3001\uff0c\uff1b]")
+
+
+def _label(sample: Sample) -> str:
+    return ", ".join(sample.references)
+
+
+class Classes(Task):
+    name = "classes"
+    metric = "Accuracy"
+    rule = "The share of answers that name the right class and no other, by any of its synonyms, singular or plural."
+    prompt = OPEN_PROMPT
+    max_completion_length = 32
+    answer_kind = "class"
+
+    def fit(self, samples: Sequence[Sample]) -> None:
+        import inflect  # a second to import
+
+        english = inflect.engine()
+        given, inflected = {}, {}
+        for label in dict.fromkeys(map(_label, samples)):
+            names = [name for part in _BETWEEN_SYNONYMS.split(label) if (name := part.replace("_", " ").strip())]
+            # In lower case, or inflect takes a name for a proper noun.
+            forms = (form(name.lower()) for name in names for form in (english.plural_noun, english.singular_noun))
+            given[label] = names
+            inflected[label] = [*(form for form in forms if form), *(f"{name}s" for name in names)]
+        self._finder = NameFinder(given, inflected)
+        self._names = {label: {*given[label], *inflected[label]} for label in given}
+
+    def score(self, answer: str, sample: Sample) -> float:
+        mentions = self._finder.mentions(answer)
+        return 100.0 * (bool(mentions) and all(_label(sample) in labels for labels in mentions))
+
+    def reading(self, answer: str, sample: Sample) -> Hashable:
+        return frozenset().union(*self._finder.mentions(answer))
+
+    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+        decide = partial(label_decisions, chat, self._names, _label(sample), lambda text: self.score(text, sample) > 0)
+        return decision_objectives(decide, clean)
