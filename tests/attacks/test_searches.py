@@ -59,6 +59,18 @@ def test_apgd_checkpoints_are_the_papers():
     assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
 
 
+@pytest.mark.parametrize(("values", "stride"), [([0, 1, 2, 3, 4], 8), ([0, 1, 2, 1, 4], 4)])
+def test_apgd_halves_its_step_unless_over_three_quarters_of_the_steps_rose(values, stride):
+    visited, values = [], iter([*values, *range(5, 21)])
+
+    def scripted(pictures, rows):
+        visited.append(pictures[0].item())
+        return pictures[0].flatten() - visited[-1] + next(values)
+
+    apgd(scripted, [torch.zeros(1, 1, 1, dtype=torch.uint8)], 0.9, 20, 8 / 255, start="clean")
+    assert visited[5] - visited[4] == 0.75 * stride + 0.25 * 8  # the rest is momentum
+
+
 @searches
 @pytest.mark.parametrize("seed", range(5))
 def test_a_batch_gives_what_its_pictures_give_alone(search, seed):

@@ -40,7 +40,7 @@ def test_a_thinking_model_is_scored_on_its_answer(thinker, photos, tmp_path, lab
         "prompt": "{question}",
         "examples": 0,
     }
-    evaluate(**settings, epsilon="1/255", steps=2, output_dir=tmp_path / "out")
+    assert scores(evaluate(**settings, epsilon="1/255", steps=2, output_dir=tmp_path / "out"))["clean"] == 100
     for number in (0, 2):
         assert [(each["answer"], each["score"]) for each in records(tmp_path / "out", number)] == [("no", 100)] * 2
 

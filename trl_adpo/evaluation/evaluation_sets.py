@@ -58,7 +58,6 @@ def _read(config: EvaluationConfig, number: int, name: str, label: str) -> Evalu
         raise ValueError("This task asks questions, so `prompt` must hold {question}.")
     task.prompt = config.prompt or task.prompt
     task.max_completion_length = config.max_completion_length or task.max_completion_length
-    for sample in samples:
-        task.prompt_for(sample)  # a prompt that cannot be filled in is refused now
+    task.prepare(samples)
     pinned = {"task": kind, "data_sha256": digest(samples), "robustvlm's prompts and preprocessing": is_robustvlm}
     return EvaluationSet(name, label, task, samples, tidy, pinned)

@@ -35,7 +35,7 @@ class Task(ABC):
     """A kind of question: how it is asked, how an answer is scored, and how an attack lowers that score."""
 
     name: ClassVar[str]
-    metric: ClassVar[str]
+    metric: str
     rule: str
     prompt: str
     max_completion_length: int
@@ -46,6 +46,11 @@ class Task(ABC):
 
     def fit(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Learn what the score needs of the whole data, such as its classes or its word weights."""
+
+    def prepare(self, chosen: Sequence[Sample]) -> None:
+        """Look over the samples that will be scored, so that one that cannot be asked is refused before any work."""
+        for sample in chosen:
+            self.prompt_for(sample)
 
     @abstractmethod
     def score(self, answer: str, sample: Sample) -> float:

@@ -1,7 +1,7 @@
 """Yes/no questions, scored as POPE is."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from ...models.chat import Chat
@@ -34,6 +34,13 @@ class YesNo(Task):
     prompt = "{question}\nAnswer yes or no."  # asked for a word, small models name something instead
     max_completion_length = 12
     answer_kind = "yes or no"
+    _is_f1 = True
+
+    def prepare(self, chosen: Sequence[Sample]) -> None:
+        super().prepare(chosen)
+        if not any(sample.references[0] == "yes" for sample in chosen):  # F1 would be 0 whatever the model said
+            self._is_f1, self.metric = False, "POPE accuracy"
+            self.rule = self.rule.replace("F1 with yes as the positive class", "Accuracy, since no label here is yes")
 
     def score(self, answer: str, sample: Sample) -> float:
         return 100.0 * (read_yes_or_no(answer) == sample.references[0])
@@ -42,6 +49,8 @@ class YesNo(Task):
         return read_yes_or_no(answer)
 
     def ratio(self, sample: Sample, score: float) -> tuple[float, float]:
+        if not self._is_f1:
+            return super().ratio(sample, score)
         return (0, 1) if not score else (200, 2) if sample.references[0] == "yes" else (0, 0)
 
     def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
