@@ -16,7 +16,7 @@ from trl_adpo.attacks import Attack
 from trl_adpo.evaluation.attacker import Attacker, load_target
 from trl_adpo.evaluation.config import AttackSettings
 from trl_adpo.evaluation.results.store import process_state
-from trl_adpo.evaluation.samples import read_samples
+from trl_adpo.evaluation.sampling import read_samples
 from trl_adpo.evaluation.tasks.captions import Captions
 from trl_adpo.images import to_image
 

@@ -18,14 +18,14 @@ import torch
 from transformers import PrinterCallback, TrainerCallback, set_seed
 
 from trl_adpo import AdPOConfig, AdPOTrainer, evaluate, load_images
+from trl_adpo.data import DataOptions, open_source
 from trl_adpo.demo.pocket import fit_pocket_model
 from trl_adpo.files import new_folder, read_json, require_empty, write_json
-from trl_adpo.images import open_dataset
 from trl_adpo.models.loading import half_precision
 
 FITTING, HELD_OUT = 6000, 1000
 BATCH, ANSWER_LENGTH, WARMUP = 16, 8, AdPOConfig.warmup_steps
-EVALUATION_STEPS = 20
+LONGER_STEPS = 100
 PUBLISHED_OPTIMIZER = {"adam_beta1": 0.9, "adam_beta2": 0.95, "weight_decay": 1e-4, "max_grad_norm": 0.0}
 PGD_10 = {"attack_steps": 10, "attack_step_size": 1 / 255, "epsilon_warmup_steps": 0}
 RUNS = {
@@ -120,7 +120,7 @@ def make(name, options):
 
 
 def score(name, data, options):
-    def accuracies(part, epsilon, limit, steps=EVALUATION_STEPS):
+    def accuracies(part, epsilon, limit, steps=None):
         results = evaluate(
             model=options.output_dir / name,
             data=data,
@@ -137,7 +137,7 @@ def score(name, data, options):
     attacked = accuracies("attacked", [2 / 255, 4 / 255], options.limit)
     scores = {"clean": accuracies("clean", 0, None)["clean"], "2/255": attacked["2/255"], "4/255": attacked["4/255"]}
     if name == "default" and not options.tune:
-        scores["4/255, 5x steps"] = accuracies("longer", 4 / 255, options.limit, 5 * EVALUATION_STEPS)["4/255"]
+        scores["4/255, 5x steps"] = accuracies("longer", 4 / 255, options.limit, LONGER_STEPS)["4/255"]
     return scores
 
 
@@ -160,14 +160,17 @@ def parse():
 def main():
     options = parse()
     folder, data = options.output_dir, options.data / "test.parquet"
-    open_dataset(data)  # fail before the training, not after it
+    load_images(data)  # fail before the training, not after it
     setup = {name: getattr(options, name) for name in ("seconds", "seed", "limit", "tune", "settings", "bf16")}
     setup["threads"] = torch.get_num_threads()
     if not (folder / "setup.json").is_file() or read_json(folder / "setup.json") != setup:
         require_empty(folder)
         write_json(folder / "setup.json", setup)
     if options.tune:
-        photos, data = open_dataset(options.data / "train.parquet").shuffle(0), folder / "held-out.parquet"
+        photos, data = (
+            open_source(options.data / "train.parquet", DataOptions()).dataset.shuffle(0),
+            folder / "held-out.parquet",
+        )
         photos.skip(len(photos) - HELD_OUT).to_parquet(data)
 
     summary = read_json(folder / "summary.json") if (folder / "summary.json").is_file() else {}

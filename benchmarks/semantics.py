@@ -9,7 +9,8 @@ import torch
 
 from trl_adpo import attack
 from trl_adpo.evaluation.results.store import process_state
-from trl_adpo.evaluation.samples import choose, read_samples
+from trl_adpo.evaluation.samples import choose
+from trl_adpo.evaluation.sampling import read_samples
 from trl_adpo.images import to_picture
 from trl_adpo.models import load_encoder
 

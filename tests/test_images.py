@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 
 from tests import tiny
 from trl_adpo import load_images
-from trl_adpo.images import UnreadableImageError, decoding, list_images, read_image, to_picture
+from trl_adpo.data import list_images
+from trl_adpo.images import UnreadableImageError, decoding, read_image, to_picture
 
 COLOUR = (200, 100, 50)
 PLAIN = Image.new("RGB", (8, 6), COLOUR)
@@ -30,6 +31,7 @@ PLAIN = Image.new("RGB", (8, 6), COLOUR)
         ("deep.pgm", Image.fromarray(np.full((6, 8), 257 * 90, np.uint16)), (90, 90, 90)),
         ("float.tif", Image.fromarray(np.full((6, 8), 0.2, np.float32)), (51, 51, 51)),
         ("UPPER.WEBP", PLAIN, COLOUR),
+        ("IMG_0001.HEIC", PLAIN, COLOUR),
     ],
 )
 def test_files_load_as_they_look(tmp_path, name, image, expected):
@@ -39,7 +41,7 @@ def test_files_load_as_they_look(tmp_path, name, image, expected):
     assert np.abs(np.array(row["image"]).astype(int) - expected).max() <= 2
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "heic"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_rotation_is_applied_once(tmp_path, orientation, suffix):
     exif = Image.Exif()
@@ -146,11 +148,16 @@ def test_a_hub_name_is_streamed(monkeypatch):
     ("name", "content", "cause"),
     [
         ("a.jsonl", b"", "No images"),
-        ("a.jsonl", b'{"image": "a.png"}\n{"file": "b.png"}', "line 2"),
+        ("a.jsonl", b'{"name": "a.png"}', "image=NAME"),
         ("a.jsonl", b'{"image": "a.png",}', "line 1"),
         ("a.jsonl", '{"image": "a.png"}'.encode("utf-16"), "UTF-8"),
         ("a.parquet", b"nothing", "not a readable Parquet"),
-        ("a.csv", b"image", "not a folder"),
+        ("a.csv", b"image", "no rows"),
+        ("a.csv", b"image,caption\na.png,a cat, asleep", "line 2: a cell has no column name"),
+        ("a.csv", b'image,caption\na.png,"a cat', "line 2: not valid CSV"),
+        ("a.json", b'[{"image": "a.png"},\n]', "line 2, column 1"),
+        ("a.tar", b"nothing", "cannot be read as webdataset"),
+        ("a.xlsx", b"PK", "not a folder"),
     ],
 )
 def test_bad_files_name_the_cause(tmp_path, name, content, cause):

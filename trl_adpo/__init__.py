@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .data import load_images
     from .evaluation import AttackConfig, EvaluationConfig, attack, attack_folder, evaluate
-    from .images import load_images
     from .shipping import export, transplant
     from .training import AdPOConfig, AdPOTrainer, DataCollatorForAdPO
 
@@ -28,7 +28,8 @@ __all__ = [
 # Loaded on first use, so that `trl-adpo --help` does not wait for torch.
 _PACKAGES = {
     "evaluation": ("AttackConfig", "EvaluationConfig", "attack", "attack_folder", "evaluate"),
-    "images": ("load_images",),
+    "data": ("load_images",),
+    "images": (),
     "shipping": ("export", "transplant"),
     "training": ("AdPOConfig", "AdPOTrainer", "DataCollatorForAdPO"),
 }

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from . import __version__
+from .terminal import printable
 
 COMMANDS = {
     "demo": "harden a pocket model and attack it, in a few minutes on a CPU",
@@ -31,6 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, OSError) as error:
         if os.environ.get("TRL_ADPO_TRACEBACK"):
             raise
-        parser.exit(2, f"trl-adpo {command}: error: {error}\n")
+        parser.exit(2, f"trl-adpo {command}: error: {printable(str(error))}\n")
     except KeyboardInterrupt:
         parser.exit(130, "Interrupted.\n")

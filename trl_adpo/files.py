@@ -1,6 +1,7 @@
 """Reading JSON with errors that name the line, and writing so that a kill never leaves half a file."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,11 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]  # an object as a JSON file holds it
+
+
+def expanded(path: str | os.PathLike[str]) -> str:
+    """A path or a Hub name as text, with `~` as the home folder. Unlike `Path`, it keeps a leading `./`."""
+    return os.path.expanduser(os.fspath(path))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:
@@ -22,7 +28,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+        raise ValueError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}).") from error
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -32,18 +38,18 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         rows = ((f"row {number}", row) for number, row in enumerate(read_json(path), start=1))
     else:
         lines = ((f"line {number}", line) for number, line in enumerate(text.split("\n"), start=1))
-        rows = ((place, _parse_line(line, f"{path}, {place}")) for place, line in lines if line.strip())
+        rows = ((place, _parse_line(line, path, place)) for place, line in lines if line.strip())
     for place, row in rows:
         if not isinstance(row, dict):
             raise ValueError(f"{path}, {place}: expected a JSON object, found {type(row).__name__}.")
         yield place, row
 
 
-def _parse_line(line: str, place: str) -> Any:
+def _parse_line(line: str, path: Path, place: str) -> Any:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place}: expected one JSON object a line ({error.msg}).") from error
+        raise ValueError(f"{path}, {place}: expected one JSON object a line ({error.msg}).") from error
 
 
 @contextmanager

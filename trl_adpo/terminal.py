@@ -1,8 +1,18 @@
 """Users' and models' text on a terminal."""
 
-from rich.text import Text
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 
-def plain(text: str) -> Text:
+def printable(text: str) -> str:
+    """With no control code that a terminal would obey, and on one line."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
+
+
+def plain(text: str) -> "Text":
     """Neither rich's markup nor a terminal's escape codes are obeyed."""
-    return Text("".join(character if character.isprintable() else " " for character in text))
+    from rich.text import Text
+
+    return Text(printable(text))

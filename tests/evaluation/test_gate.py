@@ -60,11 +60,11 @@ def test_clean_copies_fail_it_beside_a_real_attack(command, photos, tmp_path):
     assert (status, "6 of 6 pictures equal the clean photo" in output) == (1, True)
 
 
-@pytest.mark.parametrize(("missing", "status"), [(0, 0), (1, 1), (594, 1)])
+@pytest.mark.parametrize(("missing", "status"), [(0, 0), (1, 1), (594, 2)])
 def test_it_needs_nearly_all_of_the_samples(command, photos, missing, status):
     rows = write_rows(photos / "rows.jsonl", [{"image": f"{index}.png"} for index in range(6 + missing)])
     code, output = command("--epsilon 4/255", data=rows)
-    assert (code, f"only 6 of {6 + missing} samples" in output) == (status, bool(status))
+    assert (code, ["The gate passed", "only 6 of 7 samples", "Most rows"][status] in output) == (status, True)
 
 
 @pytest.mark.parametrize("words", ["", "--limit 2"])
@@ -100,7 +100,7 @@ def test_a_gate_always_gets_an_aimed_protocol(run, saved, photos, tmp_path):
 
 
 def test_a_run_that_names_no_class_and_a_model_given_twice_are_flagged(run, saved, photos):
-    data = labelled(saved, photos, lambda answer: {"label": "n01440764"})
+    data = labelled(saved, photos, lambda answer: {"label": "tench"})
     assert kinds(run(data=data, model=[saved("llava")] * 2, prompt=QUICK["prompt"])) == {
         "no_class_named",
         "same_weights",

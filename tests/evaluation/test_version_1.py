@@ -12,7 +12,8 @@ from trl_adpo import attack_folder, evaluate
 from trl_adpo.evaluation import load_results
 from trl_adpo.evaluation.report.table import print_results
 from trl_adpo.evaluation.results.store import describe
-from trl_adpo.evaluation.samples import digest, read_samples
+from trl_adpo.evaluation.samples import digest
+from trl_adpo.evaluation.sampling import read_samples
 from trl_adpo.files import read_json, write_json
 from trl_adpo.models import load_vlm
 from trl_adpo.shipping import HardenedTower

@@ -16,4 +16,4 @@ class DemoArguments:
 
 def run(arguments: Sequence[str]) -> None:
     (options,) = parse("demo", [DemoArguments], arguments)
-    run_demo(Path(options.output_dir or unused_folder("trl-adpo-demo")), options.seed)
+    run_demo(Path(options.output_dir or unused_folder("trl-adpo-demo")).expanduser(), options.seed)

@@ -11,23 +11,25 @@ from datasets import IterableDataset
 from joblib import cpu_count
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
+from ..data import DataArguments, DataOptions, open_source
+from ..data.loading import decoded
+from ..data.splits import HELD_OUT, TRAINING
 from ..demo import quick_start
-from ..files import unused_folder
-from ..images import load_images, open_dataset
+from ..files import expanded, unused_folder
 from ..models import load_processor
 from ..options import option
 from ..training import AdPOConfig, AdPOTrainer
-from . import parse
+from . import parse, with_checked_config
 
 _SHUFFLE_BUFFER = 256
 
 
 @dataclass
-class ScriptArguments:
-    dataset_name: str | None = option("A folder, a Parquet or JSON Lines file, or a Hub dataset.", None)
-    dataset_config: str | None = option("A Hub dataset's configuration.", None)
-    dataset_train_split: str = option("A Hub dataset's training split.", "train")
-    dataset_test_split: str = option("A Hub dataset's evaluation split.", "test")
+class ScriptArguments(DataArguments):
+    dataset_name: str | None = option("A folder, a data file or a Hub dataset.", None)
+    image_dir: str | None = option("The folder that a data file's image names start from. By default its own.", None)
+    dataset_train_split: str | None = option("The split to train on, where there are several. By default train.", None)
+    dataset_test_split: str | None = option("The split to evaluate on. By default test or validation.", None)
     dataset_streaming: bool | None = option("By default a Hub dataset is streamed, which needs max_steps.", None)
     eval_dataset_name: str | None = option(
         "Held-out photos. By default local data gives up eval_size of its own.", None
@@ -63,7 +65,7 @@ def run(arguments: Sequence[str]) -> None:
         args=args,
         train_dataset=train_dataset,
         eval_dataset=eval_dataset,
-        processing_class=load_processor(data.processor_name_or_path) if data.processor_name_or_path else None,
+        processing_class=load_processor(expanded(data.processor_name_or_path)) if data.processor_name_or_path else None,
         quantization_config=get_quantization_config(options),
         peft_config=get_peft_config(options),
     )
@@ -84,8 +86,7 @@ def _use_every_core(args: AdPOConfig) -> None:
 
 
 def _names_a_model(arguments: Sequence[str]) -> bool:
-    if "--config" in arguments[-1:]:
-        return True  # left for the full parser to refuse
+    arguments = with_checked_config([ScriptArguments, AdPOConfig, ModelConfig], arguments)
     parser = TrlParser([ModelConfig], add_help=False, allow_abbrev=False)
     return bool(parser.parse_args_and_config(arguments, return_remaining_strings=True)[0].model_name_or_path)
 
@@ -101,18 +102,29 @@ def _pocket_model(args: AdPOConfig) -> str:
 
 
 def _datasets(data: ScriptArguments, args: AdPOConfig) -> tuple[Any, Any]:
-    def load(source: str, split: str) -> Any:
-        # The trainer decodes a Hub dataset's images itself, so the shuffle buffer holds them compressed.
-        read = load_images if Path(source).expanduser().exists() else open_dataset
-        return read(source, split, name=data.dataset_config, streaming=data.dataset_streaming)
+    splits = []
 
-    train = load(data.dataset_name, data.dataset_train_split) if data.dataset_name else quick_start.training_pictures(0)
+    def load(name: str, split: str | None, preferred: Sequence[str] = HELD_OUT) -> Any:
+        reading = {"split": split, "preferred_splits": preferred, "streaming": data.dataset_streaming}
+        options = DataOptions.of(data, image_dir=data.image_dir, folders_are_classes=args.method == "tecoa", **reading)
+        # The trainer decodes the images itself, so a stream's shuffle buffer holds them compressed.
+        source = open_source(name, options)
+        splits.append(source.split)
+        return decoded(source, bool(data.dataset_streaming), decodes=False)
+
+    train = (
+        load(data.dataset_name, data.dataset_train_split, TRAINING)
+        if data.dataset_name
+        else quick_start.training_pictures(0)
+    )
     held_out = None
     if data.eval_dataset_name:
         held_out = load(data.eval_dataset_name, data.dataset_test_split)
     elif args.eval_strategy != "no" or args.do_eval or args.eval_on_start:
-        if data.dataset_name and not Path(data.dataset_name).expanduser().exists():
-            held_out = load(data.dataset_name, data.dataset_test_split)
+        if data.dataset_name and (
+            (splits[0] and data.dataset_test_split) or not Path(data.dataset_name).expanduser().exists()
+        ):
+            held_out = load(data.dataset_name, data.dataset_test_split or HELD_OUT[0])
         elif isinstance(train, IterableDataset):
             train, held_out = train.skip(data.eval_size), train
         else:

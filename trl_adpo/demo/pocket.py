@@ -19,10 +19,10 @@ from transformers import (
 
 from ..images import to_picture
 from ..models import View, wrap
-from ..training.config import PairSettings
+from ..training.config import DEFAULT_PROMPT
 
 TOWER = "facebook/dinov2-small"
-PROMPT = PairSettings.prompt
+PROMPT = DEFAULT_PROMPT
 _INPUT_SIDE = 56
 _BATCH = 32
 _TEMPLATE = (

@@ -13,7 +13,7 @@ from ..attacks import Attack, AttackResult, Objective, seed_for
 from ..attacks.budget import Start
 from ..attacks.searches import BrokenCheck
 from ..attacks.tokens import Encoder
-from ..models import ContrastiveEncoder, VisionLanguageModel, load_encoder, load_vlm
+from ..models import ContrastiveEncoder, Prompt, VisionLanguageModel, load_encoder, load_vlm
 from ..models.encoders import is_open_clip
 from ..models.loading import half_precision, is_vlm, load_config, splits_images
 from ..models.vlm import THINKING_LENGTH
@@ -86,7 +86,7 @@ class Attacker:
         pictures: Sequence[Tensor],
         epsilon: float,
         seeds: Sequence[int],
-        prompts: Sequence[str],
+        prompts: Sequence[Prompt],
         *,
         answers: Sequence[list[int]] = (),
         captions: Sequence[str | None] = (),
@@ -148,7 +148,7 @@ class Attacker:
 
         return noisy
 
-    def _writes(self, target: str, prompts: Sequence[str]) -> BrokenCheck:
+    def _writes(self, target: str, prompts: Sequence[Prompt]) -> BrokenCheck:
         vlm, steps, due = self.vlm, count(), _FIRST_CHECK
         assert vlm is not None
         length = len(vlm.chat.answer_ids(prompts[0], target))

@@ -18,15 +18,18 @@ from tqdm.auto import tqdm
 from ..attacks import Attack, seed_for
 from ..attacks.budget import whole_epsilon
 from ..attacks.tokens import Encoder
-from ..files import Json, atomic_file, read_json, require_empty, write_json
+from ..data import require_mostly_usable, spread
+from ..files import Json, atomic_file, expanded, read_json, require_empty, write_json
 from ..images import read_picture, to_image
-from ..models import Reply, load_text_encoder
+from ..models import Prompt, Reply, load_text_encoder
+from ..models.chat import whole_text
 from .attacker import Attacker, load_target, writes_target
 from .batching import picture_batches, suitable_batch_size
 from .config import AttackConfig, AttackSettings
 from .results.store import RunStore, describe, process_state, versions
 from .results.versions import FORMAT_VERSION, require_readable
-from .samples import Sample, choose, digest, read_samples
+from .samples import Sample, choose, digest
+from .sampling import UNUSED_PROMPT, read_samples, with_prompts
 from .tasks import TASKS
 from .tasks.captions import Captions
 
@@ -55,11 +58,9 @@ def attack(
     options.check_attacks([attack])
     if captions is not None and len(captions) != len(images):
         raise ValueError(f"There are {len(images)} images but {len(captions)} captions.")
-    prompt = _prompts("photos", [Sample("an image", Path())], options)[0]
+    prompts = _prompts("photos", [Sample(str(at), Path()) for at in range(len(images))], options)
     target = (
-        load_target(os.fspath(model), process_state().device, options)
-        if isinstance(model, str | os.PathLike)
-        else model
+        load_target(expanded(model), process_state().device, options) if isinstance(model, str | os.PathLike) else model
     )
     paired = load_text_encoder(options.text_encoder, target.device) if options.text_encoder else None
     attacker = Attacker(target, paired, thinking_length=options.max_thinking_length)
@@ -67,11 +68,15 @@ def attack(
     results = {}
     size = options.batch_size or suitable_batch_size(target)
     for turn, chosen in enumerate(attacks):
-        for rows in picture_batches(range(turn, len(images), len(attacks)), lambda at: read_picture(images[at]), size):
+        for rows in picture_batches(
+            range(turn, len(images), len(attacks)), lambda at: read_picture(_home(images[at])), size
+        ):
             pictures = list(rows.values())
             seeds = [seed_for(options.seed, zlib.crc32(picture.numpy().data)) for picture in pictures]
             texts = [captions[row] for row in rows] if captions else []
-            attacked = _attack_batch(attacker, chosen, options, budget, pictures, seeds, [prompt] * len(rows), texts)
+            attacked = _attack_batch(
+                attacker, chosen, options, budget, pictures, seeds, [prompts[row] for row in rows], texts
+            )
             for row, (picture, record) in zip(rows, attacked, strict=True):
                 if record["faulty"]:
                     raise RuntimeError(
@@ -89,13 +94,15 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
     `photos`, `skipped`, `faulty` and, for the `target` attack, `hits` with their `hit_rate`.
     """
     config = replace(config, **settings) if config else AttackConfig(**settings)
-    task, samples = read_samples(config.images, image_dir=config.image_dir)
+    task, samples, _ = read_samples(config.images, None, config.data_options(image_dir=config.image_dir), scored=False)
     photos = list({sample.name: sample for sample in samples}.values())
     if len(photos) < len(samples) and samples[0].question:
         logger.warning("A photo gets one attacked copy, so only the last question about each is asked.")
     outputs = output_names([photo.name for photo in photos])
     photos = choose(photos, config.limit, config.seed)
     prompts = _prompts(task, photos, config)
+    if config.prompt and with_prompts(photos, config.prompt, config.seed) == photos:
+        raise ValueError(UNUSED_PROMPT)
 
     store = RunStore(config.output_dir)
     target = load_target(config.model, store.state.device, config)
@@ -105,6 +112,11 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
     attacks = [attacker.resolve(each, has_captions) for each in config.named(config.attack)]
     if attacks[0].name != config.attack:
         logger.warning("The semantics term needs a paired text encoder and a caption. Running `%s`.", attacks[0].name)
+
+    def picture_of(index: int) -> Tensor:
+        return photos[index].picture(attacker.vlm, prompts[index])
+
+    require_mostly_usable(spread(len(photos)), picture_of, config.images)
     manifest = _manifest(config, attacks, photos, prompts if attacker.vlm else []) | describe(target)
     store.once(lambda: _begin(store, manifest, config))
 
@@ -125,9 +137,7 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
     size = config.batch_size or suitable_batch_size(target)
     for turn, chosen in enumerate(attacks):
         indices = [index for index in waiting if index % len(attacks) == turn]
-        for pictures in picture_batches(
-            indices, lambda at: photos[at].picture(), size, lambda at, why: finish(at, skipped=why)
-        ):
+        for pictures in picture_batches(indices, picture_of, size, lambda at, why: finish(at, skipped=why)):
             batch = [photos[index] for index in pictures]
             results = _attack_batch(
                 attacker,
@@ -137,7 +147,7 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
                 list(pictures.values()),
                 [photo.seed(config.seed) for photo in batch],
                 [prompts[index] for index in pictures],
-                [TASKS[task]().caption(photo) or config.caption for photo in batch],
+                [(photo.references and TASKS[task]().caption(photo)) or config.caption for photo in batch],
             )
             for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
                 store.save_picture(outputs[photo.name], picture)
@@ -147,21 +157,26 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
     return {**manifest, **_collect(store, photos), "versions": versions()}
 
 
-def _prompts(task_name: str, photos: Sequence[Sample], options: AttackSettings) -> list[str]:
+def _home(image: object) -> object:
+    return expanded(image) if isinstance(image, str | os.PathLike) else image
+
+
+def _prompts(task_name: str, photos: Sequence[Sample], options: AttackSettings) -> list[Prompt]:
     """A photo with a question is asked it as an evaluation would. Any other is asked for a caption."""
-    task = TASKS[task_name]()
-    task.prompt = options.prompt or (task.prompt if photos[0].question else Captions.prompt)
-    return [task.prompt_for(photo) for photo in photos]
+    asking, describing = TASKS[task_name](), Captions()
+    return [
+        "" if photo.problem else (asking if photo.question else describing).prompt_for(photo)
+        for photo in with_prompts(photos, options.prompt, options.seed)
+    ]
 
 
-def _manifest(config: AttackConfig, attacks: list[Attack], photos: list[Sample], prompts: list[str]) -> Json:
+def _manifest(config: AttackConfig, attacks: list[Attack], photos: list[Sample], prompts: list[Prompt]) -> Json:
     manifest = {"format_version": FORMAT_VERSION, **config.recorded(), **asdict(attacks[0])}
     manifest |= {"attack": manifest.pop("name"), "data_sha256": digest(photos)}
     if len(attacks) > 1:
         manifest["target"] = config.target
-    if len(set(prompts)) > 1:
-        return manifest | {"prompt": {photo.name: prompt for photo, prompt in zip(photos, prompts, strict=True)}}
-    return manifest | {"prompt": prompts[0] if prompts else None}
+    asked = {photo.name: whole_text(prompt) for photo, prompt in zip(photos, prompts, strict=False) if prompt}
+    return manifest | {"prompt": asked if len(set(asked.values())) > 1 else next(iter(asked.values()), None)}
 
 
 def _begin(store: RunStore, manifest: Json, config: AttackConfig) -> None:
@@ -186,7 +201,7 @@ def _attack_batch(
     epsilon: float,
     pictures: list[Tensor],
     seeds: list[int],
-    prompts: list[str],
+    prompts: list[Prompt],
     captions: Sequence[str | None],
 ) -> Iterator[tuple[Tensor, Json]]:
     vlm, length = attacker.vlm, options.max_completion_length or _ANSWER_LENGTH
@@ -207,7 +222,11 @@ def _attack_batch(
         value = found.values[row]
         record: Json = {"objective": value.item() if value.isfinite() else None, "faulty": bool(found.faulty[row])}
         if vlm:
-            record |= {"prompt": prompts[row], "clean_answer": clean[row].text, "answer": attacked[row].text}
+            record |= {
+                "prompt": whole_text(prompts[row]),
+                "clean_answer": clean[row].text,
+                "answer": attacked[row].text,
+            }
         if vlm and chosen.target:
             record |= {"target": chosen.target, "hit": writes_target(vlm, attacked[row].text, chosen.target)}
         yield picture, record

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..attacks.tokens import Encoder
-from ..images import UnreadableImageError
+from ..images import UnusableRowError
+from ..terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +33,10 @@ def picture_batches(
     for index in indices:
         try:
             picture = read(index)
-        except UnreadableImageError as error:
+        except UnusableRowError as error:
             if skip is None:
                 raise
-            logger.warning("Skipping: %s.", error)
+            logger.warning("Skipping: %s.", printable(str(error)))
             skip(index, str(error))
             continue
         largest = max(each.numel() for each in (picture, *batch.values()))

@@ -12,7 +12,10 @@ from datasets import Dataset
 from ..attacks import ATTACKS, Attack, PixelFraction, check_epsilon
 from ..attacks.budget import whole_epsilon
 from ..attacks.catalogue import SEARCHES
-from ..files import Json
+from ..data import DataArguments, DataOptions
+from ..data.parsing import Prompts, checked_prompts
+from ..data.splits import HELD_OUT
+from ..files import Json, expanded
 from ..models import VisionLanguageModel
 from ..models.vlm import THINKING_LENGTH
 from ..options import option
@@ -20,6 +23,10 @@ from .tasks import TASKS
 
 PROTOCOLS = ("quick", "standard", "robustvlm")
 _NOISE_DRAWS = 8
+_PATHS = (
+    *("model", "base_model", "text_encoder", "clip_model", "output_dir", "attacked_dir"),
+    *("data", "images", "image_dir", "annotations", "class_names"),
+)
 Item = TypeVar("Item")
 
 if TYPE_CHECKING:
@@ -32,14 +39,15 @@ else:
 
 
 def _listed(value: object) -> list:
-    """One value or several, with paths as text. A model with its processor is one value."""
+    """One value or several. A model with its processor is one value."""
     is_pair = isinstance(value, list | tuple) and len(value) == 2 and hasattr(value[1], "image_processor")
-    items = [] if value is None else value if isinstance(value, list | tuple) and not is_pair else [value]
-    return [_path_as_text(item) for item in items]
+    return [] if value is None else list(value) if isinstance(value, list | tuple) and not is_pair else [value]
 
 
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _expanded(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_expanded(item) for item in value]
+    return expanded(value) if isinstance(value, str | os.PathLike) else value
 
 
 @dataclass(kw_only=True)
@@ -51,7 +59,9 @@ class AttackSettings:
     target: list[str] = option("The strings that the `target` attack makes the model write.", [])
     text_encoder: str | None = option("The CLIP or SigLIP that the tower came from, for `clip` and semantics.", None)
     half_precision: bool = option("Search in half precision, where the device has it.", False)
-    prompt: str | None = option("Replaces the task's prompt. {question} stands for a row's question.", None)
+    prompt: Prompts | None = option(
+        "Replaces the task's prompt. {question} stands for a row's question. Rows draw from several.", None
+    )
     max_completion_length: int | None = option("The most tokens generated for an answer.", None)
     max_thinking_length: int = option(
         "The most tokens that a thinking model may spend before its answer.", THINKING_LENGTH
@@ -64,7 +74,8 @@ class AttackSettings:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            setattr(self, name, _path_as_text(value))
+            setattr(self, name, _expanded(value) if name in _PATHS else value)
+        self.prompt = checked_prompts(self.prompt) if self.prompt else None
         self.target = list(dict.fromkeys(map(str, _listed(self.target))))
         if self.step_size is not None:
             self.step_size = check_epsilon(self.step_size, "step_size", whole_levels=False)
@@ -94,9 +105,13 @@ class AttackSettings:
 
 
 @dataclass(kw_only=True)
-class _RunSettings(AttackSettings):
+class _RunSettings(DataArguments, AttackSettings):
     output_dir: str = option("A new folder, or that of an earlier run to resume or add to.")
     limit: int | None = option("Use a fixed, seeded sample of this size.", None)
+    split: str | None = option("The split to read, where there are several. By default test or validation.", None)
+
+    def data_options(self, **others: object) -> DataOptions:
+        return DataOptions.of(self, split=self.split, streaming=False, preferred_splits=HELD_OUT, **others)
 
     def check_output_dir(self, source: str) -> None:
         if Path(self.output_dir).resolve().is_relative_to(Path(source).expanduser().resolve()):
@@ -108,7 +123,7 @@ class AttackConfig(_RunSettings):
     """The settings of `attack_folder`. Each field's help is that of `trl-adpo attack --help`."""
 
     model: str = option("A vision-language model, a CLIP or SigLIP, or open_clip:ARCHITECTURE/WEIGHTS.")
-    images: str = option("A folder, one image, or a JSON Lines, COCO or Parquet file.")
+    images: str = option("A folder, one image, a data file or a Hub dataset.")
     image_dir: str | None = option("The folder that a data file's image names start from. By default its own.", None)
     attack: str = option("The attack.", "vt", choices=ATTACKS)
     epsilon: PixelFraction = option("The L-infinity budget as a fraction of the pixel range: 8/255.", 8 / 255)
@@ -130,11 +145,10 @@ class EvaluationConfig(_RunSettings):
     """
 
     model: list[ModelArgument] = option("The models, the original first. A checkpoint, tower or adapter goes into it.")
-    data: list[DataArgument] = option("Folders of photos, or JSON Lines, Parquet, COCO, VQAv2 or POPE files.")
+    data: list[DataArgument] = option("Folders, data files or Hub datasets.")
     base_model: str | None = option("The model for checkpoints, towers and adapters, if it is not the first.", None)
     task: list[str] = option("By default it follows from the data.", [], choices=list(TASKS))
     image_dir: list[str] = option("The folder that a data file's image names start from. By default its own.", [])
-    annotations: str | None = option("VQAv2's answers file, if it is not beside the questions.", None)
     epsilon: list[PixelFraction] = option(
         "The L-infinity budgets. By default 2/255 4/255, or none with attacked_dir.", []
     )

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ..files import Json, write_json
 from ..models import VisionLanguageModel, load_text_encoder
+from ..terminal import printable
 from .config import EvaluationConfig
 from .evaluation_sets import EvaluationSet, read_sets
 from .examiner import Examiner
@@ -48,7 +49,7 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
     described: list[Json] = []
     with _progress(store, numbers, sets) as bar:
         for model, number, label in zip(models, numbers, short_labels(names), strict=True):
-            bar.set_description(label)
+            bar.set_description(printable(label))
             with model.loaded(store.state.device, config) as vlm:
                 resize = _resizing(vlm, model) if config.protocol == "robustvlm" else None
                 identity = describe(vlm)
@@ -57,6 +58,7 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
                 for data in sets:
                     examiner = Examiner(vlm, data.task, config, judge, data.tidy)
                     scorer = Scorer(store, number, data, examiner, text_encoder, resize, bar)
+                    scorer.require_mostly_usable()
                     if data.task.uses_first_answers and model is models[0]:
                         scorer.take_answers_as_references()
                     scorer.score()

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..data.columns import parse_mapping
 from ..files import Json
 from . import robustvlm
 from .conditions import Condition
 from .config import EvaluationConfig
 from .model_sources import distinct, short_labels
-from .samples import Sample, choose, digest, read_samples
+from .samples import Sample, choose, digest
+from .sampling import UNUSED_PROMPT, read_samples, with_prompts
 from .tasks import TASKS, Task
 from .transfer import match_copies, provenance
 
@@ -22,6 +24,8 @@ class EvaluationSet:
     samples: list[Sample]
     tidy: Callable[[str], str]  # applied to an answer before it is scored
     pinned: Json  # what must not change while a run's records are reused
+    columns: set[str]
+    uses_the_prompt_setting: bool
     conditions: dict[Condition, int] = field(default_factory=dict)  # each with the number of its records' folder
     _copies: dict[str, dict[str, Path]] = field(default_factory=dict)
 
@@ -41,23 +45,33 @@ def read_sets(config: EvaluationConfig) -> list[EvaluationSet]:
     for folder in config.attacked_dir:
         if not any(each.copies(folder) for each in sets):
             raise ValueError(f"{folder} holds no attacked copy of these photos, such as {sets[0].samples[0].name}.")
-    if config.prompt and all(sample.prompt for each in sets for sample in each.samples):
-        raise ValueError("Every row of the data brings its own `prompt`, so the `prompt` setting would not be used.")
+    if config.prompt and not any(each.uses_the_prompt_setting for each in sets):
+        raise ValueError(UNUSED_PROMPT)
+    if absent := [name for _, name in parse_mapping(config.columns) if not any(name in each.columns for each in sets)]:
+        raise ValueError(f"`columns` names `{absent[0]}`, which none of the data has.")
     return sets
 
 
 def _read(config: EvaluationConfig, number: int, name: str, label: str) -> EvaluationSet:
-    task_name, image_dir = config.for_data(config.task, number), config.for_data(config.image_dir, number)
-    kind, everything = read_samples(config.data[number], task_name, image_dir, config.annotations)
-    task, samples = TASKS[kind](), choose(everything, config.limit, config.seed)
+    task_name = config.for_data(config.task, number)
+    options = config.data_options(
+        image_dir=config.for_data(config.image_dir, number),
+        needs_answers=task_name != "photos",
+        folders_are_classes=task_name == "classes",
+        is_one_of_several=len(config.data) > 1,
+    )
+    kind, everything, source = read_samples(
+        config.data[number], task_name, options, limit=config.limit, seed=config.seed
+    )
+    task, chosen = TASKS[kind](), choose(everything, config.limit, config.seed)
     is_robustvlm = config.protocol == "robustvlm"
     tidy = robustvlm.adapt(task, name) if is_robustvlm else str
-    # The whole file, so that a photo's score does not depend on which others were chosen. RobustVLM's does.
-    task.fit(samples if is_robustvlm and kind == "captions" else everything)
-    if config.prompt and samples[0].question and "{question}" not in config.prompt:
-        raise ValueError("This task asks questions, so `prompt` must hold {question}.")
-    task.prompt = config.prompt or task.prompt
+    # Not the chosen alone, so that a photo's score does not depend on the limit. RobustVLM's does.
+    corpus = chosen if is_robustvlm and kind == "captions" else everything
+    task.fit([sample for sample in corpus if not sample.problem])
+    task.prompt = " | ".join(config.prompt) if isinstance(config.prompt, list) else config.prompt or task.prompt
     task.max_completion_length = config.max_completion_length or task.max_completion_length
-    task.prepare(samples)
-    pinned = {"task": kind, "data_sha256": digest(samples), "robustvlm's prompts and preprocessing": is_robustvlm}
-    return EvaluationSet(name, label, task, samples, tidy, pinned)
+    samples = with_prompts(chosen, config.prompt, config.seed)
+    task.prepare([sample for sample in samples if not sample.problem])
+    pinned = {"task": kind, "data_sha256": digest(chosen), "robustvlm's prompts and preprocessing": is_robustvlm}
+    return EvaluationSet(name, label, task, samples, tidy, pinned, source.stored_columns, samples != chosen)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..files import Json
-from ..models import ContrastiveEncoder, View, VisionLanguageModel
+from ..models import ContrastiveEncoder, Prompt, View, VisionLanguageModel
+from ..models.chat import whole_text
 from .attacker import add_gaussian_noise
 from .config import EvaluationConfig
 from .samples import Sample
@@ -39,7 +40,7 @@ class Examiner:
     judge: ContrastiveEncoder | None = None
     tidy: Callable[[str], str] = str
 
-    def prompts(self, samples: Sequence[Sample]) -> list[str]:
+    def prompts(self, samples: Sequence[Sample]) -> list[Prompt]:
         return [self.task.prompt_for(sample) for sample in samples]
 
     @torch.no_grad()
@@ -82,7 +83,7 @@ class Examiner:
         return [
             {
                 "photo": sample.name,
-                "prompt": self.task.prompt_for(sample),
+                "prompt": whole_text(self.task.prompt_for(sample)),
                 "references": list(sample.references),
                 "answer": seen.answer.text,
                 "ids": seen.answer.ids,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..data import require_mostly_usable, spread
 from ..images import read_picture
 from ..models import ContrastiveEncoder
 from .attacker import Attacker, writes_target
@@ -40,8 +41,14 @@ class Scorer:
     bar: tqdm
 
     def picture(self, index: int) -> Tensor:
-        picture = self.data.samples[index].picture()
+        sample = self.data.samples[index]
+        prompt = "" if sample.problem else self.data.task.prompt_for(sample)
+        picture = sample.picture(self.examiner.vlm, prompt)
         return self.resize(picture) if self.resize else picture
+
+    def require_mostly_usable(self) -> None:
+        """Only the model's processor can say whether it takes these shapes and prompts."""
+        require_mostly_usable(spread(len(self.data.samples)), self.picture, self.data.label)
 
     def take_answers_as_references(self) -> None:
         """A word's weight depends on all photos' answers, so they are all needed before the first score."""
@@ -50,14 +57,20 @@ class Scorer:
         keys = [record_key(self.model, f"references-{number}", index) for index in range(len(data.samples))]
         waiting = (index for index in store.share(len(keys)) if not store.has(keys[index]))
         for pictures in picture_batches(
-            waiting, self.picture, self._batch_size, lambda index, _: store.write(keys[index], {"references": []})
+            waiting,
+            self.picture,
+            self._batch_size,
+            lambda index, why: store.write(keys[index], {"references": [], "problem": why}),
         ):
-            samples = [replace(data.samples[index], references=("",)) for index in pictures]
+            samples = [data.samples[index]._replace(references=("",)) for index in pictures]
             for index, seen in zip(pictures, self.examiner.observe(samples, list(pictures.values())), strict=True):
                 store.write(keys[index], {"references": [seen.answer.text]})
         store.state.wait_for_everyone()
-        references = (tuple(store.read(key)["references"]) for key in keys)
-        data.samples = [replace(each, references=own) for each, own in zip(data.samples, references, strict=True)]
+        references = ((tuple(each["references"]), each.get("problem")) for each in map(store.read, keys))
+        data.samples = [
+            each._replace(references=own, problem=each.problem or unread)
+            for each, (own, unread) in zip(data.samples, references, strict=True)
+        ]
         data.task.fit(data.samples)
 
     def score(self) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..data import list_images
 from ..files import Json, read_json, read_json_lines
-from ..images import list_images
 from .attacking import MANIFEST, PHOTOS, output_names
 from .samples import Sample, digest
 

@@ -1,18 +1,13 @@
-"""Files and datasets to 8-bit RGB pictures."""
+"""One image, however it was stored, as 8-bit RGB."""
 
-from .decoding import MAX_PIXELS, UnreadableImageError, read_image, read_picture, to_image, to_picture
-from .sources import list_images, load_images, locate, open_dataset, undecoded
+from .decoding import MAX_PIXELS, UnreadableImageError, UnusableRowError, read_image, read_picture, to_image, to_picture
 
 __all__ = [
     "MAX_PIXELS",
     "UnreadableImageError",
-    "list_images",
-    "load_images",
-    "locate",
-    "open_dataset",
+    "UnusableRowError",
     "read_image",
     "read_picture",
     "to_image",
     "to_picture",
-    "undecoded",
 ]

@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 from torch import Tensor
+
+from ..terminal import printable
+
+register_heif_opener(thumbnails=False)
 
 MAX_PIXELS = 120_000_000
 # Raster formats only: Pillow hands some others, such as EPS, to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,7 +34,11 @@ _UPRIGHT = {
 }
 
 
-class UnreadableImageError(ValueError):
+class UnusableRowError(ValueError):
+    """Says why a row cannot be used. Such a row is named, counted and skipped."""
+
+
+class UnreadableImageError(UnusableRowError):
     """Names an image and why it cannot be used."""
 
 
@@ -47,7 +56,7 @@ def read_image(source: Any) -> Image.Image:
     except UnidentifiedImageError as error:
         raise UnreadableImageError(f"{_name(source)} is not an image in {', '.join(FORMATS)} format") from error
     except Exception as error:  # decoders raise many kinds on damaged files
-        raise UnreadableImageError(f"{_name(source)} cannot be read: {error}") from error
+        raise UnreadableImageError(f"{_name(source)} cannot be read: {printable(str(error))}") from error
 
 
 def read_picture(source: Any) -> Tensor:
@@ -64,7 +73,7 @@ def to_image(picture: Tensor) -> Image.Image:
 
 def _name(source: Any) -> str:
     path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
-    return str(path) if isinstance(path, str | os.PathLike) and path else "An image without a file name"
+    return printable(str(path)) if isinstance(path, str | os.PathLike) and path else "An image without a file name"
 
 
 def _open(source: Any) -> Image.Image:

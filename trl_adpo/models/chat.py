@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 Prompt = str | list[dict[str, Any]]  # plain text, or TRL's list of messages
@@ -23,6 +24,11 @@ def text_of(answer: Prompt) -> str:
     if isinstance(answer, str):
         return answer
     return "".join(part["text"] for part in _parts(answer[-1]["content"]) if part["type"] == "text")
+
+
+def whole_text(prompt: Prompt) -> str:
+    """A prompt's text, a line for each message."""
+    return prompt if isinstance(prompt, str) else "\n".join(text_of([message]) for message in prompt)
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
@@ -61,6 +67,14 @@ class Chat:
             if len(self._cache) > _CACHED_PROMPTS:
                 self._cache.popitem(last=False)
         return self._cache[key]
+
+    def refusal(self, prompt: Prompt, picture: Tensor) -> str | None:
+        """Why the processor or the chat template cannot take this row, such as an extreme shape, or else `None`."""
+        try:
+            self.prompt_inputs(prompt, picture)
+        except (ValueError, RuntimeError, ArithmeticError, TemplateError) as error:
+            return f"the processor refuses this {picture.shape[2]}x{picture.shape[1]} image or its prompt ({error})"
+        return None
 
     def answer_ids(self, prompt: Prompt, answer: str) -> list[int]:
         """A given answer as the template writes it, up to its end token. One is added if the template has none."""

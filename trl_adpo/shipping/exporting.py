@@ -1,13 +1,12 @@
 """`trl-adpo export`: a hardened tower for programs that load an image encoder."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import transformers
 from safetensors.torch import save_file
 
-from ..files import new_folder, require_empty, write_json
+from ..files import expanded, new_folder, require_empty, write_json
 from ..models.encoders import OPEN_CLIP_CONFIG, is_open_clip
 from ..models.loading import load_config
 from . import open_clip_format
@@ -32,9 +31,9 @@ def export(encoder: Name, output_dir: Name, format: str = "transformers", origin
     """
     if format not in FORMATS:
         raise ValueError(f"`format` must be one of {FORMATS}, not {format!r}.")
-    folder, source = Path(output_dir), os.fspath(original) if original else None
+    folder, source = Path(expanded(output_dir)), expanded(original) if original else None
     require_empty(folder)
-    tower = read_hardened(os.fspath(encoder), source)
+    tower = read_hardened(expanded(encoder), source)
     with new_folder(folder) as scratch:
         if format == "transformers":
             _write_transformers(tower, scratch)

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..files import new_folder, require_empty
+from ..files import expanded, new_folder, require_empty
 from .artefact import FOLDER
 from .card import model_card
 from .reading import read_hardened, require_fit
@@ -19,11 +19,11 @@ def transplant(encoder: Name, model: Name, output_dir: Name, original: Name | No
     `encoder` is a trained model, checkpoint or tower, an export, or a tower published for transformers or open_clip.
     A published one does not record which tower it was trained from, so `original` must name that.
     """
-    folder, name = Path(output_dir), os.fspath(model)
+    folder, name = Path(expanded(output_dir)), expanded(model)
     require_empty(folder)
-    tower = read_hardened(os.fspath(encoder), os.fspath(original) if original else None)
+    tower = read_hardened(expanded(encoder), expanded(original) if original else None)
     target = StoredModel(name)
-    stored = require_fit(tower, os.fspath(encoder), target)
+    stored = require_fit(tower, expanded(encoder), target)
 
     with new_folder(folder) as scratch:
         target.copy_with(

@@ -8,6 +8,8 @@ from datasets import Dataset
 from torch import Tensor
 
 from ..attacks.searches import Objective
+from ..data import Source
+from ..data.class_names import require_names
 from ..models import load_text_encoder
 from ..models.pixels import by_picture
 from .collator import DataCollatorForAdPO
@@ -70,18 +72,19 @@ class Tecoa:
         return index
 
 
-def class_names(dataset: Any) -> list[str]:
+def class_names(source: Source) -> list[str]:
     """The names that TeCoA's labels stand for. An indexed dataset's labels are all checked now."""
-    names = getattr((dataset.features or {}).get("label"), "names", None)
-    if isinstance(dataset, Dataset) and "label" in dataset.column_names:
-        labels = dataset.with_format(None).select_columns("label").unique("label")
-        if any(label in (None, "", -1) for label in labels):
+    names, dataset = source.label_names, source.dataset
+    if isinstance(dataset, Dataset) and "label" in source.layout:
+        (column,) = source.layout.roles["label"]
+        labels = {label.strip() if isinstance(label, str) else label for label in dataset.with_format(None)[column][:]}
+        if labels & {None, "", -1}:
             raise ValueError("TeCoA needs a `label` on every row, and some rows have none.")
-        if names is None and all(isinstance(label, str) for label in labels):
-            names = sorted(labels)
+        names = names or sorted(labels, key=str)
     if names is None or len(names) < 2:
         raise ValueError(
-            "TeCoA needs a `label` column with at least two classes, as a ClassLabel or as text. "
+            "TeCoA needs a `label` column with at least two classes, as a ClassLabel or as text, or class folders. "
             "A stream needs a ClassLabel."
         )
+    require_names(names)
     return names

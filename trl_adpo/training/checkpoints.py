@@ -31,7 +31,8 @@ class CheckpointingTrainer(PushingTrainer):
             if resume_from_checkpoint is None:
                 raise ValueError(f"There is no checkpoint in {output} to resume from.")
         if resume_from_checkpoint:
-            self._read_checkpoint(Path(resume_from_checkpoint))
+            resume_from_checkpoint = Path(resume_from_checkpoint).expanduser()
+            self._read_checkpoint(resume_from_checkpoint)
         elif not self._saved_here and (any(output.glob("checkpoint-*/*")) or (output / "config.json").exists()):
             raise FileExistsError(
                 f"{output} holds an earlier run's checkpoints or model. Continue it with `resume_from_checkpoint`, "

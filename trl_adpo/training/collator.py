@@ -1,6 +1,7 @@
 """From pictures to preference pairs: attack the tower as it is now, then let the model describe both pictures."""
 
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,13 +13,15 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..attacks import seed_for
 from ..attacks.objectives import feature_distance, mixed_loss
-from ..images import to_image
+from ..data import fill_prompt
+from ..images import UnusableRowError, to_image
 from ..models import Prompt, View, wrap
 from .attack import TrainingAttack
 from .config import PairSettings
 from .policy import Reference
-from .rows import Row, read_rows
+from .rows import Row, Rows, read_rows, skip
 
 
 @dataclass
@@ -87,7 +90,7 @@ class DataCollatorForAdPO(PairSettings):
                 "DataCollatorForAdPO cannot run in a loader worker, which holds a stale copy of the model. "
                 "Use `num_workers=0`, or call it on each batch in the training process."
             )
-        rows = read_rows(examples, self.max_image_side)["rows"].readable
+        rows = self.usable(read_rows(examples, self.max_image_side)["rows"]).readable
         if not rows:
             raise ValueError("No image in this batch can be read.")
         self._calls += 1
@@ -106,7 +109,34 @@ class DataCollatorForAdPO(PairSettings):
         return TrainingAttack(epsilon, self.attack_steps, self.attack_step_size, self.seed, step, self.vlm.device)
 
     def prompts(self, rows: Sequence[Row]) -> list[Prompt]:
-        return [row.prompt or self.prompt for row in rows]
+        return [fill_prompt(self._wording(row), row.question, row.choices, row.system) for row in rows]
+
+    def check(self, row: Row) -> None:
+        """Raise `UnusableRowError` if the model cannot be shown this row."""
+        if not (row.prompt or row.question) and "{question}" in self._wording(row):
+            raise UnusableRowError(f"{row.place}: `prompt` holds {{question}}, but this row has no question")
+        if refusal := self.vlm.chat.refusal(self.prompts([row])[0], row.picture):
+            raise UnusableRowError(f"{row.place}: {refusal}")
+
+    def usable(self, rows: Rows) -> Rows:
+        """Without the rows that fail `check`, which are named in a warning."""
+        slots = list(rows.slots)
+        for at, row in enumerate(slots):
+            try:
+                if row is not None:
+                    self.check(row)
+            except UnusableRowError as error:
+                skip(error)
+                slots[at] = None
+        return Rows(slots)
+
+    def _wording(self, row: Row) -> Prompt:
+        if row.prompt:
+            return row.prompt
+        prompt = self.prompt
+        if isinstance(prompt, list):  # by the pixels, so the draw is the same in any batch, on any rank, after a resume
+            prompt = prompt[seed_for(self.seed, zlib.crc32(row.picture.numpy().data)) % len(prompt)]
+        return "{question}" if row.question and "{question}" not in prompt else prompt
 
     def pair(
         self, rows: Sequence[Row], search: TrainingAttack, count: int | None = None, attacked_reference: bool = True

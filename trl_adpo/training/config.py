@@ -11,6 +11,8 @@ from transformers.utils import is_torch_bf16_gpu_available
 from trl import DPOConfig
 
 from ..attacks import PixelFraction, check_epsilon
+from ..data.parsing import Prompts, checked_prompts
+from ..files import expanded
 from ..options import option
 from .sharding import join_cpu_ranks
 
@@ -21,6 +23,7 @@ TRL_LOSSES = (
 OWN_LOSSES = ("kto", "simpo", "step_dpo")
 METHODS = ("adpo", "fare", "tecoa")
 
+DEFAULT_PROMPT = "What is the content of the image?"
 _PUBLISHED_RATE = 1e-5
 _ADPO_ONLY = (
     *("attack_objective", "chosen_from", "pair_every", "lm_weight", "lm_token_weighting", "feature_weight"),
@@ -79,7 +82,7 @@ class PairSettings:
         "mixed",
         choices=["mixed", "features"],
     )
-    prompt: str = option("The prompt for rows that bring none.", "What is the content of the image?")
+    prompt: Prompts = option("The prompt for rows that bring none, or several to draw from.", DEFAULT_PROMPT)
     max_completion_length: int = option("The most tokens generated for an answer.", 32)
     chosen_from: str = option(
         "Who writes the chosen answer. `policy` is as published, and can collapse.",
@@ -90,6 +93,7 @@ class PairSettings:
 
     def check_pair_settings(self) -> None:
         self.epsilon = check_epsilon(self.epsilon)
+        self.prompt = checked_prompts(DEFAULT_PROMPT if self.prompt is None else self.prompt)  # as an absent flag is
         if self.attack_step_size is not None:
             self.attack_step_size = check_epsilon(self.attack_step_size, "attack_step_size", whole_levels=False)
         for name in ("attack_steps", "attack_step_size", "max_completion_length", "max_image_side"):
@@ -132,6 +136,7 @@ class AdPOConfig(PairSettings, DPOConfig):
 
     def __post_init__(self) -> None:
         self.check_pair_settings()
+        self.text_encoder = self.text_encoder and expanded(self.text_encoder)
         self._check_losses()
         self._check_method()
         self._refuse_unworkable_options()

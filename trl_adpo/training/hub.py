@@ -15,7 +15,7 @@ from .saving import ADAPTER_FOLDER, SavingTrainer
 class PushingTrainer(SavingTrainer):
     def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
         if self.args.push_to_hub and not _internal_call:
-            self._push(Path(output_dir or self.args.output_dir), "model", "Model save")
+            self._push(Path(output_dir or self.args.output_dir).expanduser(), "model", "Model save")
         else:
             super().save_model(output_dir)
 

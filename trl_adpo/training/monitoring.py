@@ -29,7 +29,7 @@ class MonitoringTrainer(StepTrainer):
         count = skipped = 0
         for batch in dataloader:
             for record in self.accelerator.gather_for_metrics(
-                self._evaluate_rows(batch["rows"]), use_gather_object=True
+                self._evaluate_rows(self.data_collator.usable(batch["rows"])), use_gather_object=True
             ):
                 count, skipped = count + bool(record), skipped + (not record)
                 for name, value in record.items():

@@ -1,22 +1,22 @@
 """What loader workers do: decode and resize. They hold no model, so they cannot attack stale weights."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
 
 import torch
+from datasets import Dataset
 from PIL import Image
 from torch import Tensor
 
-from ..images import UnreadableImageError, read_image, to_picture
+from ..data import PLACE, find_layout, parse_row, require_mostly_usable, spread
+from ..images import UnusableRowError, read_image, to_picture
 from ..models import Prompt
-from ..models.chat import text_of
+from ..terminal import printable
 
 logger = logging.getLogger(__name__)
 
-_UNREADABLE_AT_THE_START = 1000
+Example = Mapping[str, object]
 
 
 @dataclass
@@ -27,11 +27,15 @@ class Row:
     chosen: str | None = None
     rejected: str | None = None
     label: int | str | None = None
+    question: str | None = None
+    choices: tuple[str, ...] = ()
+    system: str | None = None
+    place: str = "a row"
 
 
 @dataclass
 class Rows:
-    """One batch. An unreadable example keeps its place as `None`."""
+    """One batch. An example that cannot be used keeps its place as `None`."""
 
     slots: list[Row | None]
 
@@ -43,53 +47,59 @@ class Rows:
     def stand_in() -> Row:
         """Scored with weight zero when a whole batch is unreadable, so that this rank keeps step with the others."""
         grey = torch.full((3, 64, 64), 100, dtype=torch.uint8)
-        return Row(grey, attacked=grey, chosen=".", rejected=".", label=0)
+        return Row(grey, ".", attacked=grey, chosen=".", rejected=".", label=0)
 
 
-def read_rows(examples: Sequence[Mapping[str, Any]], max_side: int | None) -> dict[str, Rows]:
+class NumberedRows(torch.utils.data.Dataset):
+    """An indexed dataset whose rows know their place. Those of `load_images` know a better one already."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Example:
+        return {PLACE: f"row {index + 1} of the dataset", **self.dataset[index]}
+
+
+def skip(error: UnusableRowError) -> None:
+    logger.warning("Skipping %s.", printable(str(error)))
+
+
+def read_rows(examples: Sequence[Example], max_side: int | None) -> dict[str, Rows]:
     slots: list[Row | None] = []
     for example in examples:
         try:
             slots.append(_read_row(example, max_side))
-        except UnreadableImageError as error:
-            logger.warning("Skipping: %s.", error)
+        except UnusableRowError as error:
+            skip(error)
             slots.append(None)
     return {"rows": Rows(slots)}
 
 
-def require_a_readable_row(dataset: Iterable[Mapping[str, Any]], name: str) -> Row:
-    cause = "it is empty"
-    for example in islice(dataset, _UNREADABLE_AT_THE_START):
-        try:
-            if row := _read_row(example, None):
-                return row
-            cause = "its images are missing or unreadable (see the warnings above)"
-        except UnreadableImageError as error:
-            cause = str(error)
-    raise ValueError(f"No images can be read from the start of `{name}`: {cause}.")
+def require_usable_rows(
+    dataset: Iterable[Example], name: str, max_side: int | None, check: Callable[[Row], object] = id
+) -> None:
+    """Refuse data whose rows mostly cannot be read, or mostly fail `check`. A stream is judged by its start."""
+    examples = map(NumberedRows(dataset).__getitem__, spread(len(dataset))) if isinstance(dataset, Dataset) else dataset
+    require_mostly_usable(examples, lambda example: check(_read_row(example, max_side)), f"`{name}`")
 
 
-def _read_row(example: Mapping[str, Any], max_side: int | None) -> Row | None:
-    if "image" not in example and "images" not in example:
-        raise ValueError(f"A row needs `image`, or `images` with one. Its columns are {list(example)}.")
-    source = example["image"] if example.get("image") is not None else example.get("images")
-    if isinstance(source, list):
-        if len(source) != 1:
-            raise ValueError(f"A row must hold one image, and this one holds {len(source)}.")
-        source = source[0]
-    if source is None:
-        return None  # load_images has named it
-    image, attacked = read_image(source), None
-    if example.get("adversarial_image") is not None:
-        # Resizing would alter the given perturbation.
-        attacked = read_image(example["adversarial_image"])
-        if attacked.size != image.size:
-            raise ValueError(f"An `adversarial_image` is {attacked.size} pixels, but its `image` is {image.size}.")
-    elif max_side is not None:
-        image.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)
-    prompt = example.get("prompt")
-    if not prompt and isinstance(example.get("chosen"), list):
-        prompt = example["chosen"][:-1]  # TRL's implicit prompt
-    chosen, rejected = (text_of(example[name]) if example.get(name) else None for name in ("chosen", "rejected"))
+def _read_row(example: Example, max_side: int | None) -> Row:
+    layout, place = find_layout(tuple(example)), str(example.get(PLACE) or "a row")
+    try:
+        row = parse_row(example, layout)
+        image, attacked = read_image(row.image), None
+        if row.adversarial_image is not None:
+            # Resizing would alter the given perturbation.
+            attacked = read_image(row.adversarial_image)
+            if attacked.size != image.size:
+                raise UnusableRowError(f"its attacked image is {attacked.size} pixels, but its image is {image.size}")
+        elif max_side is not None:
+            image.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)
+    except UnusableRowError as error:
+        raise UnusableRowError(f"{place}: {error}") from error
     given = to_picture(attacked) if attacked else None
-    return Row(to_picture(image), prompt or None, given, chosen, rejected, example.get("label"))
+    asked = row.question, row.choices, row.system
+    return Row(to_picture(image), row.prompt, given, row.best_answer, row.rejected, row.label, *asked, place)

@@ -36,7 +36,7 @@ class SavingTrainer(DPOSeam):
         self._protect_the_original(Path(self.args.output_dir))
 
     def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
-        self._save_everything(Path(output_dir or self.args.output_dir))
+        self._save_everything(Path(output_dir or self.args.output_dir).expanduser())
 
     def create_model_card(self, **card: Any) -> None:
         """Write `output_dir/README.md`. Takes `dataset_name`, `tags`, and `results`: an evaluation's `results.json`."""

@@ -62,7 +62,7 @@ class StepTrainer(ObjectiveTrainer):
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **_: Any) -> Any:
         """`inputs` is a batch from the trainer's loader, or from `DataCollatorForAdPO`."""
-        rows: Rows | None = inputs.get("rows")
+        rows: Rows | None = self.data_collator.usable(inputs["rows"]) if "rows" in inputs else None
         weight = float(rows is None or bool(rows.readable))
         search = self.data_collator.search(self.state.global_step, self._current_epsilon())
         with self.whole_model():

@@ -10,7 +10,9 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import set_seed
 
-from ..images import undecoded
+from ..data import DataOptions, Source, open_source
+from ..data.loading import for_loader
+from ..files import expanded
 from ..models import load_processor, wrap
 from ..models.loading import splits_images
 from ..models.tower import find_tower
@@ -19,14 +21,15 @@ from .collator import DataCollatorForAdPO
 from .config import AdPOConfig, PairSettings
 from .monitoring import MonitoringTrainer
 from .policy import choose_trained_weights, load_policy
-from .rows import read_rows, require_a_readable_row
+from .rows import NumberedRows, read_rows, require_usable_rows
 from .sharding import count_weights, is_sharded
 
 
 class AdPOTrainer(MonitoringTrainer):
     """Hardens a vision-language model's vision tower with AdPO. It takes `DPOTrainer`'s arguments.
 
-    A row needs `image`, or `images` with one. It may bring `prompt`, `adversarial_image`, `chosen` and `rejected`;
+    A row needs `image`, or `images` with one, and may be in any layout that `load_images` reads.
+    It may bring `prompt`, `adversarial_image`, `chosen` and `rejected`;
     each replaces the step that would make it. Of `ref_model`, only the tower is used. `peft_config` puts LoRA on the
     tower alone, and `quantization_config` quantises the language model alone.
     """
@@ -49,13 +52,13 @@ class AdPOTrainer(MonitoringTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        if isinstance(model, Path):
-            model = str(model)
+        if isinstance(model, str | Path):
+            model = expanded(model)
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or AdPOConfig(f"{name.rstrip('/').split('/')[-1] or 'model'}-AdPO")
         _check_arguments(args, model, data_collator, compute_metrics, quantization_config)
-        train_dataset = _checked_datasets(args, train_dataset, eval_dataset)
-        classes = class_names(train_dataset) if args.method == "tecoa" else []
+        source = _checked_datasets(args, train_dataset, eval_dataset)
+        train_dataset, classes = for_loader(source), class_names(source) if args.method == "tecoa" else []
 
         loading = dict(args.model_init_kwargs or {})
         loading.setdefault("trust_remote_code", args.trust_remote_code)
@@ -72,6 +75,7 @@ class AdPOTrainer(MonitoringTrainer):
         set_seed(args.seed)  # for LoRA's first weights
         model = choose_trained_weights(model, wrap(model, processor), peft_config, upcast)
         collator = _bound_collator(data_collator, args, model, processor, ref_model)
+        require_usable_rows(train_dataset, "train_dataset", args.max_image_side, collator.check)
         if upcast and (args.bf16 or args.fp16):
             collator.vlm.autocast_dtype = torch.bfloat16 if args.bf16 else torch.float16
         baseline_method: Fare | Tecoa | None = Fare(collator) if args.method == "fare" else None
@@ -97,12 +101,15 @@ class AdPOTrainer(MonitoringTrainer):
         collator = self.data_collator
         self.data_collator: Any = partial(read_rows, max_side=collator.max_image_side)
         try:
-            return super()._get_dataloader(undecoded(dataset), *args, **kwargs)
+            if isinstance(dataset, Dataset | IterableDataset) and dataset is not self.train_dataset:
+                dataset = for_loader(open_source(dataset, DataOptions(), "eval_dataset"))
+            numbered = NumberedRows(dataset) if isinstance(dataset, Dataset) else dataset
+            return super()._get_dataloader(numbered, *args, **kwargs)
         finally:
             self.data_collator = collator
 
-    def _set_signature_columns_if_needed(self) -> None:
-        self._signature_columns = ["image", "images", "adversarial_image", "prompt", "chosen", "rejected", "label"]
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        return data_collator  # the reader decides which columns are used, whatever `remove_unused_columns` says
 
 
 def _processors(given: Any, name: str, args: AdPOConfig, loading: dict[str, Any]) -> tuple[Any, Any]:
@@ -131,8 +138,8 @@ def _check_arguments(args: Any, model: Any, collator: Any, compute_metrics: Any,
         raise ValueError("ZeRO-3 cannot shard a quantised model. Use DDP.")
 
 
-def _checked_datasets(args: AdPOConfig, train_dataset: Any, eval_dataset: Any) -> Any:
-    """Refuse bad data before the model is loaded, and return the training set."""
+def _checked_datasets(args: AdPOConfig, train_dataset: Any, eval_dataset: Any) -> Source:
+    """Refuse bad data before the model is loaded, and say what is used of the training set."""
     if not isinstance(train_dataset, Dataset | IterableDataset):
         raise TypeError(
             f"`train_dataset` must come from `load_images` or `datasets`, not be a {type(train_dataset).__name__}."
@@ -142,12 +149,15 @@ def _checked_datasets(args: AdPOConfig, train_dataset: Any, eval_dataset: Any) -
     held_out: Iterable[Any] = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
     for dataset in held_out:
         if dataset is not None:
-            require_a_readable_row(undecoded(dataset), "eval_dataset")
+            require_usable_rows(for_loader(open_source(dataset, DataOptions(), "eval_dataset")), "eval_dataset", None)
         if isinstance(dataset, IterableDataset):
             args.accelerator_config.dispatch_batches = False
-    train_dataset = undecoded(train_dataset)
-    require_a_readable_row(train_dataset, "train_dataset")
-    return train_dataset
+    source = open_source(train_dataset, DataOptions(folders_are_classes=args.method == "tecoa"), "train_dataset")
+    require_usable_rows(for_loader(source), "train_dataset", None)
+    has_prompts = any(role in source.layout for role in ("prompt", "question", "messages"))
+    asked = "" if has_prompts else f" with the prompt {args.prompt!r}"
+    source.announce(source.layout.roles_to_train(args.method), f"to train{asked}")
+    return source
 
 
 def _bound_collator(
@@ -159,8 +169,8 @@ def _bound_collator(
         return DataCollatorForAdPO(model, processor, ref_model, seed=args.seed, **settings)
     # A setting may be given in either place. Both end up with it, so the saved record is true.
     for name, value in collator.settings().items():
-        changed = {value, getattr(args, name)} - {defaults[name]}
-        if len(changed) > 1:
+        changed = [each for each in (value, getattr(args, name)) if each != defaults[name]]
+        if changed and changed[0] != changed[-1]:
             raise ValueError(f"`{name}` is {getattr(args, name)!r} in `args` but {value!r} in `data_collator`.")
         for holder in (args, collator):
             setattr(holder, name, next(iter(changed), value))

@@ -27,7 +27,8 @@ def find_examples(
     falls = {}
     for index in range(len(data.samples)):
         before, after = (store.read(record_key(models[-1]["number"], number, index)) for number in numbers)
-        if "skipped" not in after:
+        others = (store.read(record_key(model["number"], numbers[1], index)) for model in models[:-1])
+        if not any("skipped" in record for record in (after, *others)):
             falls[index] = before["score"] - after["score"]
     failures = sorted((index for index, fall in falls.items() if fall > 0), key=lambda index: -falls[index])
     chosen: dict[str, int] = {}

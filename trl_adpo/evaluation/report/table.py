@@ -54,7 +54,7 @@ def print_results(results: Json) -> None:
             Console(width=max(console.width, width)).print(table, "")
     lines = [f"Agreement: {data['rules']['metric']}" for data in results["data"] if data["task"] == "photos"][:1]
     if results["skipped"]:
-        lines.append(f"Skipped {len(results['skipped'])} unreadable photos; results.json names them.")
+        lines.append(f"Skipped {len(results['skipped'])} photos or rows that cannot be used; results.json names them.")
     lines += [*notes(results), *results["preprocessing_changes"]]
     lines += [*(f"Warning: {flag['message']}" for flag in results["flags"]), *results["verdict"]]
     if gate := results["gate"]:

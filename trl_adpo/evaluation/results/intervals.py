@@ -7,6 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 RESAMPLES = 2000
+_DRAWS_AT_ONCE = 2**18
 Ratios = Mapping[str, tuple[float, float]]  # each photo's part of a numerator and a denominator
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -16,8 +17,12 @@ def estimate(ratios: Ratios, seed: int, baseline: Ratios | None = None) -> tuple
     photos = [photo for photo in ratios if baseline is None or photo in baseline]
     parts = np.array([[*ratios[photo], *(baseline[photo] if baseline else (0, 0))] for photo in photos], dtype=float)
     generator = np.random.default_rng(seed)
-    resampled = (parts[generator.integers(len(parts), size=len(parts))].sum(0) for _ in range(RESAMPLES))
-    sums = np.array([parts.sum(0), *resampled]).reshape(-1, 2, 2)
+    at_once = max(min(RESAMPLES, _DRAWS_AT_ONCE // len(parts)), 1)
+    resampled = (
+        parts[generator.integers(len(parts), size=(min(at_once, RESAMPLES - done), len(parts)))].sum(1)
+        for done in range(0, RESAMPLES, at_once)
+    )
+    sums = np.vstack([parts.sum(0), *resampled]).reshape(-1, 2, 2)
     values = np.divide(sums[..., 0], sums[..., 1], out=np.zeros(sums.shape[:2]), where=sums[..., 1] > 0)
     differences = values[:, 0] - values[:, 1]
     return float(differences[0]), np.percentile(differences[1:], [2.5, 97.5]).tolist()

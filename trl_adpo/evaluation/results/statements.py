@@ -112,7 +112,7 @@ def robustvlm_notes(config: EvaluationConfig, results: Json, sets: Sequence[Eval
     for data in sets:
         if data.task.name not in robustvlm.RECIPES:
             yield f"RobustVLM has no attack for the task `{data.task.name}`, so the runs of quick took 100 steps each."
-        elif any(sample.prompt for sample in data.samples):
+        elif not config.prompt and any(sample.prompt for sample in data.samples):
             yield f"Rows of {data.label} were asked their own prompts."
         if data.task.name == "captions":
             yield (

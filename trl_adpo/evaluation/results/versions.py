@@ -26,7 +26,8 @@ def require_readable(content: Json, path: Path) -> None:
 
 def load_results(path: str | os.PathLike[str]) -> Json:
     """An evaluation's results in today's format, from its folder or its `results.json`. The file is not changed."""
-    file = Path(path, "results.json") if Path(path).is_dir() else Path(path)
+    file = Path(path).expanduser()
+    file = file / "results.json" if file.is_dir() else file
     results = read_json(file)
     require_readable(results, file)
     if "scores" not in results:

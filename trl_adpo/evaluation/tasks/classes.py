@@ -11,6 +11,18 @@ from .names import NameFinder
 from .task import OPEN_PROMPT, Answer, AnswerObjective, Task
 
 _BETWEEN_SYNONYMS = re.compile(r"(?<!\d),|,(?!\d)|[;|\u3001\uff0c\uff1b]")
+# English endings in the singular and the plural. A form that is no word does no harm, since no answer holds it.
+_ENDINGS = [
+    tuple(pair.split(":"))
+    for pair in """:s s:ses x:xes z:zes ch:ches sh:shes o:oes y:ies f:ves fe:ves us:i um:a a:ae is:es man:men mouse:mice
+    louse:lice goose:geese foot:feet tooth:teeth person:people child:children ox:oxen""".split()  # noqa: SIM905
+]
+
+
+def _other_numbers(name: str) -> set[str]:
+    """A name's plurals, or its singular if it is one."""
+    forms = {name.removesuffix(one) + many for one, many in _ENDINGS if name.endswith(one)}
+    return forms | {name.removesuffix(many) + one for one, many in _ENDINGS if name.endswith(many) and name != many}
 
 
 def _label(sample: Sample) -> str:
@@ -26,16 +38,10 @@ class Classes(Task):
     answer_kind = "class"
 
     def fit(self, samples: Sequence[Sample]) -> None:
-        import inflect  # a second to import
-
-        english = inflect.engine()
         given, inflected = {}, {}
         for label in dict.fromkeys(map(_label, samples)):
             names = [name for part in _BETWEEN_SYNONYMS.split(label) if (name := part.replace("_", " ").strip())]
-            # In lower case, or inflect takes a name for a proper noun.
-            forms = (form(name.lower()) for name in names for form in (english.plural_noun, english.singular_noun))
-            given[label] = names
-            inflected[label] = [*(form for form in forms if form), *(f"{name}s" for name in names)]
+            given[label], inflected[label] = names, [form for name in names for form in _other_numbers(name.lower())]
         self._finder = NameFinder(given, inflected)
         self._names = {label: {*given[label], *inflected[label]} for label in given}
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...agreement import words
 from ...attacks.answers import AnswerLoss
-from ...models.chat import Chat
+from ...data import fill_prompt
+from ...models.chat import Chat, Prompt
 from ..samples import Sample
 
 OPEN_PROMPT = "What is the content of the image?"
@@ -75,11 +76,6 @@ class Task(ABC):
     def is_broken(self, score: float) -> bool:
         return score < self.broken_below
 
-    def prompt_for(self, sample: Sample) -> str:
+    def prompt_for(self, sample: Sample) -> Prompt:
         """The sample's own prompt or else the task's, with its question filled in."""
-        prompt, question = sample.prompt or self.prompt, sample.asked
-        if "{question}" in prompt:
-            if not question:
-                raise ValueError(f"The prompt {prompt!r} holds {{question}}, but {sample.name} comes with no question.")
-            return prompt.replace("{question}", question)
-        return prompt if not question or question in prompt else f"{question}\n{prompt}"
+        return fill_prompt(sample.prompt or self.prompt, sample.question, sample.choices, sample.system)
