@@ -240,6 +240,22 @@ def test_a_wrong_mapping_is_refused(photos, columns, cause):
         load_images(photos, columns=columns)
 
 
+def test_a_possible_label_does_not_fall_to_the_unlabelled_task(photos):
+    path = save("jsonl", photos, [{"category": "cat"}] * 2)
+    with pytest.raises(ValueError, match="label=category"):
+        evaluated(path)
+    assert [evaluated(path, "photos")[0][0], evaluated(path, columns=["label=category"])[0][0]] == ["photos", "classes"]
+
+
+def test_folders_can_be_joined(collator, photos, tmp_path):
+    (tmp_path / "more" / "deep").mkdir(parents=True)
+    tiny.images(1)[0].save(tmp_path / "more" / "deep" / "a.png")
+    assert (
+        len(trained(collator, datasets.concatenate_datasets([load_images(photos), load_images(tmp_path / "more")])))
+        == 7
+    )
+
+
 def test_a_run_says_what_it_used_and_left_out(photos, caplog):
     with caplog.at_level(logging.WARNING):
         evaluated(save("jsonl", photos, [{"Caption": "a cat", "label": "cat", "licence\x1b[2J": "CC"}] * 2))

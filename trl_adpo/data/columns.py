@@ -47,6 +47,7 @@ _LOOKS_LIKE = {
     "captions": "caption description",
     "label": "label class cls",
 }
+_POSSIBLE_LABEL = re.compile(r"(category|label|class)(_(id|idx|index|name))?|categories|tags?|synset|wnid|y")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|ids|idx|index|key|type|count|length|score|rating|model|source|tokens|url|path|name|split|dataset|"
     r"category|license|licence|author|date|status|sha256|exif|error_message)|__\w+__|"
@@ -63,6 +64,11 @@ class Layout:
 
     def __contains__(self, role: str) -> bool:
         return role in self.roles
+
+    @property
+    def possible_labels(self) -> list[str]:
+        """Columns that are mere bookkeeping beside a label or a question, but may be the label where there is none."""
+        return [name for name in self.others if _POSSIBLE_LABEL.fullmatch(_key(name))] if len(self.roles) == 1 else []
 
     def roles_to_train(self, method: str) -> set[str]:
         """Captions describe a photo but answer no prompt, so no method trains on them unless they are mapped."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 import datasets
 import pyarrow
@@ -21,6 +22,8 @@ from .splits import choose_split, files_by_split
 from .text_files import Rows, csv_rows, from_columns, to_dataset
 
 logger = logging.getLogger(__name__)
+
+Naming = Literal["as written", "from the root", "by row"]  # what results call a photo
 
 _JSON_LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
 _SHARDS = {".tar": "webdataset", ".parquet": "parquet"}  # img2dataset writes both, with the photos in the first
@@ -42,7 +45,7 @@ class Container:
     needs_answers: bool
     image_column: str | None
     chosen_split: str | None = None  # set once one has been chosen
-    has_file_names: bool = True  # its photos are known by their names, and not by their rows
+    naming: Naming = "as written"
 
     def open(self) -> tuple[Dataset | IterableDataset, Path]:
         """The rows as they are stored, and the folder that their file names start from."""
@@ -69,7 +72,7 @@ class Container:
                 f"There is no file or folder at {self.source}. "
                 f"{self.source} is neither a local path nor a Hub dataset's name (owner/name)."
             )
-        self.chosen_split, self.has_file_names = self.split, False
+        self.chosen_split, self.naming = self.split, "by row"
         if self.split is None:
             offered = datasets.load_dataset(self.source, self.config_name, split=None, streaming=True)
             self._choose(list(offered) if isinstance(offered, dict) else self.preferred[:1])
@@ -85,7 +88,7 @@ class Container:
         if suffix in (*_JSON_LINES, *_TABLES):
             return to_dataset(self._text_rows(path))
         if is_image(path.parent, path.name):
-            return from_columns({"image": [storable(path.parent, path.name)]})
+            return from_columns(self._listing(path.parent, [path.name]))
         raise ValueError(f"{path} is not a folder, an image, or a JSON, JSON Lines, CSV, Parquet or WebDataset file.")
 
     def _text_rows(self, path: Path) -> Rows:
@@ -95,7 +98,7 @@ class Container:
         if (folder / "dataset_dict.json").is_file() or all(
             (folder / f"{each}.json").is_file() for each in ("state", "dataset_info")
         ):
-            saved, self.has_file_names = datasets.load_from_disk(str(folder)), False
+            saved, self.naming = datasets.load_from_disk(str(folder)), "by row"
             return saved[self._choose(list(saved))] if isinstance(saved, dict) else saved
         files = sorted(list_files(folder))
         images = [name for name in files if is_image(folder, name)]
@@ -112,11 +115,14 @@ class Container:
             return self._shards([folder / name for name in self._of_one_split(shards)])
         if not images:
             raise ValueError(f"No images were found in {folder} or its subfolders.")
-        columns: dict[str, list] = {"image": [storable(folder, name) for name in images]}
-        columns[PLACE] = list(map(printable, images))
+        columns = self._listing(folder, images)
         if any("/" in name for name in images):
             columns[FOLDER] = [printable(name.partition("/")[0]) if "/" in name else None for name in images]
         return from_columns(columns)
+
+    def _listing(self, folder: Path, images: list[str]) -> dict[str, list]:
+        self.naming = "from the root"
+        return {"image": [storable(folder, name) for name in images], PLACE: list(map(printable, images))}
 
     def _of_one_split(self, names: list[str]) -> list[str]:
         splits = files_by_split(names)
@@ -153,7 +159,7 @@ class Container:
         return dataset
 
     def _shards(self, paths: list[Path]) -> Dataset | IterableDataset:
-        kind, self.has_file_names = _SHARDS[paths[0].suffix.lower()], False
+        kind, self.naming = _SHARDS[paths[0].suffix.lower()], "by row"
         if kind == "parquet":
             paths = [path for path in paths if _parquet_rows(path)]
             if not paths:

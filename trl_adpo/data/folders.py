@@ -47,8 +47,12 @@ def is_image(folder: Path, name: str) -> bool:
 
 
 def storable(folder: Path, name: str) -> str:
-    """Arrow holds only valid UTF-8, so a name in another encoding is kept as a file address."""
-    return name if name.isprintable() else (folder / name).as_uri()
+    """The whole path, which still holds in a dataset that is joined to another.
+
+    Arrow holds only valid UTF-8, so a name in another encoding is kept as a file address.
+    """
+    path = f"{folder}/{name}"
+    return path if path.isprintable() else Path(path).as_uri()
 
 
 def locate(value: object, root: Path) -> object:

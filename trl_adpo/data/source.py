@@ -27,7 +27,7 @@ from .columns import (
     require_a_question,
     role_of,
 )
-from .containers import Container
+from .containers import Container, Naming
 from .decoder import Decoder
 from .splits import TRAINING, choose_split
 
@@ -69,7 +69,7 @@ class Source:
     root: Path
     name: str
     split: str | None
-    has_file_names: bool
+    naming: Naming
     renamed: Mapping[str, str]  # each column that has a new name, with the one that it had
 
     @property
@@ -126,7 +126,8 @@ def open_source(source: str | os.PathLike[str] | AnyDataset, options: DataOption
     pairs, earlier = parse_mapping(options.columns), {}
     root = Path(options.image_dir).expanduser().absolute() if options.image_dir else None
     if isinstance(source, AnyDataset):
-        dataset, split, has_file_names = source, None, True
+        naming: Naming = "as written"
+        dataset, split = source, None
         if isinstance(decoder := has_own_transform(source) and source.format["format_kwargs"]["transform"], Decoder):
             dataset, root, name, split = source.with_format(None), root or decoder.root, decoder.name, decoder.split
             earlier = dict(decoder.renamed)
@@ -147,7 +148,7 @@ def open_source(source: str | os.PathLike[str] | AnyDataset, options: DataOption
         dataset, root = container.open()
         if options.annotations and not (options.is_one_of_several or container.source.lower().endswith(".json")):
             raise ValueError(f"`annotations` applies to a VQA questions file, and {container.source} is not one.")
-        name, split, has_file_names = printable(container.source), container.chosen_split, container.has_file_names
+        name, split, naming = printable(container.source), container.chosen_split, container.naming
     dataset = _unnested(undecoded(dataset))
     if options.split and not split:
         dataset, split = _of_split(dataset, options.split, name)
@@ -172,7 +173,7 @@ def open_source(source: str | os.PathLike[str] | AnyDataset, options: DataOption
             dataset = _with_class_names(dataset, layout, options.class_names)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
-    return Source(dataset, layout, root or Path.cwd(), name, split, has_file_names, earlier)
+    return Source(dataset, layout, root or Path.cwd(), name, split, naming, earlier)
 
 
 def _typed_images(dataset: AnyDataset) -> list[str]:

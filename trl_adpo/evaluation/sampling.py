@@ -128,6 +128,11 @@ def _require_no_labels(source: Source) -> None:
         raise ValueError(
             f"{source.name}: no row has a usable `{column}`. To score without labels, say `--task photos`."
         )
+    if columns := source.layout.possible_labels:
+        raise ValueError(
+            f"{source.name}: `{columns[0]}` may be the label. Say `--columns label={columns[0]}`, or `--task photos` "
+            "to score without labels."
+        )
     if FOLDER in source.layout.others and (folders := set(source.dataset[FOLDER][:]) - {None}) and are_ids(folders):
         raise ValueError(
             f"{source.name} has class folders such as {min(folders)}. Give a file of their names in `class_names`, "

@@ -42,10 +42,12 @@ def _identity(image: object) -> Hashable:
 
 
 def _name(source: Source, image: object, index: int) -> str:
-    if not (source.has_file_names and isinstance(image, str)):
+    if source.naming == "by row" or not isinstance(image, str):
         return f"{index:06d}"
-    is_address = image.startswith("file:///")  # a name in another encoding
-    return os.path.relpath(str(locate(image, source.root)), source.root) if is_address else image
+    if source.naming == "as written":
+        return image
+    path = str(locate(image, source.root)) if image.startswith("file:///") else image  # a name in another encoding
+    return path.removeprefix(f"{source.root}/")
 
 
 def shortlist(source: Source, names: list[str | None], limit: int, seed: int) -> list[int]:
