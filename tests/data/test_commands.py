@@ -8,9 +8,11 @@ import pytest
 from PIL import Image
 
 from tests.evaluation.helpers import records, write_rows
-from tests.training.helpers import logged, pictures, stock, trainer_for
+from tests.training.helpers import changed, logged, pictures, stock, trainer_for, weights
 from trl_adpo import DataCollatorForAdPO, attack_folder, evaluate, load_images
 from trl_adpo.cli import main
+from trl_adpo.images import read_picture
+from trl_adpo.models import load_vlm
 
 BAD_ROWS = {
     "no image": ({"image": None}, "holds none"),
@@ -58,6 +60,28 @@ def test_data_with_mostly_such_rows_is_refused_before_work(saved, photos, tmp_pa
         with pytest.raises(ValueError, match=f"Most rows .*{BAD_ROWS[kind][1]}"):
             command()
     assert not list(tmp_path.glob("e/records/0/*/*0.json"))
+
+
+@pytest.mark.parametrize("is_desirable", [True, False])
+def test_an_undesirable_answer_that_the_model_gives_itself_is_not_reinforced(saved, photos, tmp_path, is_desirable):
+    (own,) = load_vlm(saved("llava")).answer([read_picture(photos / "0.png")], ["what ?"], 4)
+    row = {"image": "0.png", "prompt": "what ?", "completion": own, "label": is_desirable}
+    data = load_images(write_rows(photos / "rows.jsonl", [row]))
+    trainer = trainer_for(saved("llava"), tmp_path / "out", data, feature_weight=0, mask_ties=False, max_steps=1)
+    before = weights(trainer.model)
+    trainer.train()
+    assert bool(changed(before, weights(trainer.model))) == is_desirable
+
+
+@pytest.mark.parametrize("streaming", ["true", "false"])
+def test_the_command_trains_on_a_shuffled_file(saved, photos, tmp_path, streaming):
+    data = write_rows(
+        photos / "rows.jsonl", [{"file_name": f"{at}.png", "query": "a cat ?", "response": "no"} for at in range(6)]
+    )
+    line = f"train --model_name_or_path {saved('llava')} --dataset_name {data} --dataset_streaming {streaming}"
+    main(f"{line} --max_steps 1 --logging_steps 1 --max_completion_length 2 --output_dir {tmp_path}/out".split())
+    sample = json.loads((tmp_path / "out" / "completions.jsonl").read_text().splitlines()[0])
+    assert (sample["prompt"], sample["chosen"]) == ("a cat ?", "no")
 
 
 def test_rows_without_a_prompt_draw_from_the_list_reproducibly(saved, photos, tmp_path):

@@ -50,6 +50,7 @@ class DataRow(NamedTuple):
     rejected: str | None = None
     captions: tuple[str, ...] = ()
     label: int | str | None = None
+    is_undesirable: bool = False  # `rejected` is an unpaired completion that is known to be bad
 
     @property
     def best_answer(self) -> str | None:
@@ -181,6 +182,7 @@ def _read_labels(given: dict, fields: dict, is_unpaired: bool) -> None:
             raise UnusableRowError(f"its label must say whether the completion is desirable, and is {label!r}")
         if not is_desirable:
             fields["rejected"] = fields.pop("chosen", None) or _commonest(_texts(answer))
+            fields["is_undesirable"] = True
             return
         label = None
     if answer is None and "question" in fields and label is not None and type(label) is not int:

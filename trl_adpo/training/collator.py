@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..agreement import same_words
 from ..attacks import seed_for
 from ..attacks.objectives import feature_distance, mixed_loss
 from ..data import fill_prompt
@@ -38,6 +39,7 @@ class Pairs:
     reference: list[View]  # every clean picture, then the pairs' attacked ones
     policy: list[View]  # the pairs' clean pictures, then every attacked one
     faulty: int  # pictures whose attack met a dead or NaN gradient
+    refuted: list[bool]  # rows whose generated chosen answer is the one that the data calls undesirable
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -173,7 +175,11 @@ class DataCollatorForAdPO(PairSettings):
         chosen, rejected = answers[: len(rows)], answers[len(rows) :]
         decode = self.vlm.chat.decode
         texts = [(decode(first), decode(second)) for first, second in zip(chosen, rejected, strict=False)]
-        return Pairs(prompts, clean, attacked, chosen, rejected, texts, reference, policy, faulty)
+        refuted = [
+            row.is_undesirable and same_words(decode(answer), row.rejected or "")
+            for row, answer in zip(rows, chosen, strict=True)
+        ]
+        return Pairs(prompts, clean, attacked, chosen, rejected, texts, reference, policy, faulty, refuted)
 
     def policy_views(self, prompts: list[Prompt], clean: list[Tensor], attacked: list[Tensor]) -> list[View]:
         return self.vlm.view(clean + attacked, prompts[: len(clean)] + prompts)

@@ -56,6 +56,11 @@ class ObjectiveTrainer(CheckpointingTrainer):
         """
         args, count = self.args, len(pairs.rejected)
         scores = self.vlm.score(pairs.paired_policy + pairs.policy[count:], pairs.answers + pairs.chosen)
+        if any(pairs.refuted):  # only the feature term is left to learn from such a row
+            refuted = torch.tensor(pairs.refuted[:count] * 2 + pairs.refuted, device=scores.log_probs.device)
+            scores = replace(
+                scores, log_probs=torch.where(refuted[:, None], scores.log_probs.detach(), scores.log_probs)
+            )
         distances = relative_distances(pairs.policy, pairs.reference[:count] + pairs.reference[: len(pairs)])
         parts = {"loss/adversarial": losses.adversarial_loss(scores.log_probs[2 * count :], args.lm_token_weighting)}
         loss = args.lm_weight * parts["loss/adversarial"]

@@ -31,6 +31,7 @@ class Row:
     choices: tuple[str, ...] = ()
     system: str | None = None
     place: str = "a row"
+    is_undesirable: bool = False  # `rejected` must not be trained towards, even if the model writes it as chosen
 
 
 @dataclass
@@ -102,4 +103,14 @@ def _read_row(example: Example, max_side: int | None) -> Row:
         raise UnusableRowError(f"{place}: {error}") from error
     given = to_picture(attacked) if attacked else None
     asked = row.question, row.choices, row.system
-    return Row(to_picture(image), row.prompt, given, row.best_answer, row.rejected, row.label, *asked, place)
+    return Row(
+        to_picture(image),
+        row.prompt,
+        given,
+        row.best_answer,
+        row.rejected,
+        row.label,
+        *asked,
+        place,
+        row.is_undesirable,
+    )

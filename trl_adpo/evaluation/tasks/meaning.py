@@ -84,7 +84,7 @@ class Agreement:
             return float(not words(answer))
         expected, said = ([word for part in _sentences(text) for word in part] for text in (reference, answer))
         dropped = weights.keys() - set(said)
-        kept = 1 - sum(weights[word] for word in dropped) / sum(weights.values())
+        kept = 1 - math.fsum(weights[word] for word in dropped) / math.fsum(weights.values())  # exact in any order
         # Leaving a fact out costs its share. Stating another in its very place is a contradiction, and costs far more.
         replaced = max((weights[word] for word in _replaced(expected, said) & dropped), default=0)
         return max(kept, 0) * (1 - replaced / max(weights.values())) ** 2
