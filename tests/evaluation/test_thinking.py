@@ -24,8 +24,8 @@ def thinker(request):
     vlm, ids = wrap(model, processor), processor.tokenizer(text)["input_ids"]
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(60):
-        views = vlm.view([to_picture(image) for image in tiny.images(2)], ["a cat ?"] * 2)
-        vlm.score(views, [ids] * 2).log_probs.mean().neg().backward()
+        encodings = vlm.view([to_picture(image) for image in tiny.images(2)], ["a cat ?"] * 2)
+        vlm.score(encodings, [ids] * 2).log_probs.mean().neg().backward()
         optimizer.step()
         optimizer.zero_grad()
     return vlm

@@ -27,9 +27,9 @@ def stock_inputs(processor, image, prompt):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_mixed_batch_generates_and_scores_as_stock_transformers_does_row_by_row(saved, family):
     vlm, images = load_vlm(saved(family)), tiny.images(4)
-    views = vlm.view([to_picture(image) for image in images], PROMPTS)
-    answers = vlm.generate(views, 5)
-    scores = vlm.score(views, [answer[: 2 + row] for row, answer in enumerate(answers)])
+    encodings = vlm.view([to_picture(image) for image in images], PROMPTS)
+    answers = vlm.generate(encodings, 5)
+    scores = vlm.score(encodings, [answer[: 2 + row] for row, answer in enumerate(answers)])
 
     for row, (image, prompt) in enumerate(zip(images, PROMPTS, strict=True)):
         inputs = stock_inputs(vlm.processor, image, prompt)
@@ -54,10 +54,10 @@ def test_float_pictures_give_the_8_bit_features_and_a_gradient(saved, family):
     vlm = load_vlm(saved(family))
     pictures = [to_picture(image) for image in tiny.images(4)]
     floats = [picture.float().requires_grad_() for picture in pictures]
-    views = vlm.view(floats, PROMPTS)
-    for view, exact in zip(views, vlm.view(pictures, PROMPTS), strict=True):
-        assert torch.equal(view.features, exact.features)
-    gradients = torch.autograd.grad(views[2].features.square().sum(), floats, materialize_grads=True)
+    encodings = vlm.view(floats, PROMPTS)
+    for encoding, exact in zip(encodings, vlm.view(pictures, PROMPTS), strict=True):
+        assert torch.equal(encoding.features, exact.features)
+    gradients = torch.autograd.grad(encodings[2].features.square().sum(), floats, materialize_grads=True)
     assert [bool(gradient.any()) for gradient in gradients] == [False, False, True, False]
 
 
@@ -97,10 +97,10 @@ def test_nothing_follows_the_end_token(saved):
 @pytest.mark.parametrize("setting", [{"repetition_penalty": 5.0}, {"no_repeat_ngram_size": 1}])
 def test_greedy_ignores_a_checkpoints_penalties(saved, setting):
     vlm = load_vlm(saved("llava"))
-    views = vlm.view([to_picture(image) for image in tiny.images(4)], PROMPTS)
-    expected = vlm.generate(views, 12)
+    encodings = vlm.view([to_picture(image) for image in tiny.images(4)], PROMPTS)
+    expected = vlm.generate(encodings, 12)
     vlm.model.generation_config.update(**setting)
-    assert vlm.generate(views, 12) == expected
+    assert vlm.generate(encodings, 12) == expected
 
 
 @pytest.mark.parametrize(
@@ -133,10 +133,10 @@ def test_answers_that_share_a_view_score_as_they_do_alone(saved, family, attenti
     vlm = load_vlm(saved(family), attn_implementation=attention)
     floats = [to_picture(image).float().requires_grad_() for image in tiny.images(3)]
     first, second, third = vlm.view(floats, PROMPTS[:3])
-    views = [second, first, second, third, first, second]
+    encodings = [second, first, second, third, first, second]
     answers = [[5, 6, 7, 2], [8], [9, 10], [5, 2], [11, 12, 13, 14, 2], [6]]
-    together = vlm.score(views, answers).log_probs
-    alone = [vlm.score([view], [answer]).log_probs[0] for view, answer in zip(views, answers, strict=True)]
+    together = vlm.score(encodings, answers).log_probs
+    alone = [vlm.score([encoding], [answer]).log_probs[0] for encoding, answer in zip(encodings, answers, strict=True)]
     torch.testing.assert_close(together, pad_sequence(alone, batch_first=True), atol=2e-4, rtol=0)
     gradients = [
         torch.autograd.grad(total, floats, retain_graph=True) for total in (together.sum(), sum(map(sum, alone)))
@@ -158,5 +158,5 @@ def test_a_shared_prompt_is_read_once_and_llavas_last_layer_not_at_all(saved):
 @pytest.mark.parametrize("family", tiny.TRAINABLE)
 def test_each_view_of_a_mixed_batch_holds_its_own_tower_tokens(saved, family):
     vlm, pictures = load_vlm(saved(family)), [to_picture(image) for image in tiny.images(4)]
-    for view, picture in zip(vlm.view(pictures, PROMPTS), pictures, strict=True):
-        torch.testing.assert_close(view.tokens, vlm.tower_states([picture])[0].flatten(0, -2), atol=1e-4, rtol=0)
+    for encoding, picture in zip(vlm.view(pictures, PROMPTS), pictures, strict=True):
+        torch.testing.assert_close(encoding.tokens, vlm.tower_states([picture])[0].flatten(0, -2), atol=1e-4, rtol=0)

@@ -5,31 +5,35 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..models import Prompt, View, VisionLanguageModel
+from ..models import Encoding, Prompt, VisionLanguageModel
 from .searches import Objective
 
 _ANSWER_SHARE = 0.1
 
 
-def relative_distances(views: Sequence[View], targets: Sequence[View]) -> Tensor:
+def relative_distances(encodings: Sequence[Encoding], targets: Sequence[Encoding]) -> Tensor:
     """The tower tokens' squared distances as shares of each target's energy, a scale that all models have."""
-    pairs = [(view.tokens.float(), target.tokens.float()) for view, target in zip(views, targets, strict=True)]
+    pairs = [
+        (encoding.tokens.float(), target.tokens.float()) for encoding, target in zip(encodings, targets, strict=True)
+    ]
     energies = torch.stack([target.square().sum() for _, target in pairs]).clamp(min=torch.finfo(torch.float32).tiny)
     return torch.stack([(own - target).square().sum() for own, target in pairs]) / energies
 
 
-def feature_distance(vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[View]) -> Objective:
+def feature_distance(vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[Encoding]) -> Objective:
     """AdPO's Eq. 1, on the features that the language model receives."""
 
     def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
-        views = zip(vlm.view(pictures, [prompts[row] for row in rows]), rows, strict=True)
-        return torch.stack([(view.features.float() - targets[row].features).square().sum() for view, row in views])
+        encodings = zip(vlm.view(pictures, [prompts[row] for row in rows]), rows, strict=True)
+        return torch.stack(
+            [(encoding.features.float() - targets[row].features).square().sum() for encoding, row in encodings]
+        )
 
     return objective
 
 
 def mixed_loss(
-    vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[View], answers: Sequence[list[int]]
+    vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[Encoding], answers: Sequence[list[int]]
 ) -> Objective:
     """The tower tokens' relative distance plus a share of the answers' cross-entropy.
 
@@ -37,9 +41,9 @@ def mixed_loss(
     """
 
     def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
-        views = vlm.view(pictures, [prompts[row] for row in rows])
-        likelihood = vlm.score(views, [answers[row] for row in rows]).log_probs.sum(1)
-        return relative_distances(views, [targets[row] for row in rows]) - _ANSWER_SHARE * likelihood
+        encodings = vlm.view(pictures, [prompts[row] for row in rows])
+        likelihood = vlm.score(encodings, [answers[row] for row in rows]).log_probs.sum(1)
+        return relative_distances(encodings, [targets[row] for row in rows]) - _ANSWER_SHARE * likelihood
 
     return objective
 
@@ -50,8 +54,8 @@ def answer_loss(
     """The answers' cross-entropy, summed over tokens. Targeted, its negative: the model is drawn to the answers."""
 
     def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
-        views = vlm.view(pictures, [prompts[row] for row in rows])
-        likelihood = vlm.score(views, [answers[row] for row in rows]).log_probs.sum(1)
+        encodings = vlm.view(pictures, [prompts[row] for row in rows])
+        likelihood = vlm.score(encodings, [answers[row] for row in rows]).log_probs.sum(1)
         return likelihood if targeted else -likelihood
 
     return objective

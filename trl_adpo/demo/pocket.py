@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from ..images import to_picture
-from ..models import View, wrap
+from ..models import Encoding, wrap
 from ..training.config import DEFAULT_PROMPT
 
 TOWER = "facebook/dinov2-small"
@@ -119,8 +119,10 @@ def _fit_language_model(
     for _ in range(steps):
         rows = torch.randint(len(pictures), (_BATCH,))
         projected = model.model.multi_modal_projector(tokens[rows])
-        views = [View(inputs, features[None], tokens[row]) for row, features in zip(rows, projected, strict=True)]
-        loss = -vlm.score(views, [ids[answers[row]] for row in rows]).log_probs.sum(1).mean()
+        encodings = [
+            Encoding(inputs, features[None], tokens[row]) for row, features in zip(rows, projected, strict=True)
+        ]
+        loss = -vlm.score(encodings, [ids[answers[row]] for row in rows]).log_probs.sum(1).mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(fitted, 1.0)
         optimizer.step()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..attacks.answers import AnswerLoss
-from ..models import View
+from ..models import Encoding
 from .examiner import Examiner, Outcome
 from .samples import Sample
 from .tasks import Answer, AnswerObjective
@@ -42,15 +42,17 @@ class AimedObjective:
         self.examiner, self.aims, self.is_exact = examiner, aims, is_exact
         self._prompts = examiner.prompts([aim.sample for aim in aims])
         self._lowest = [aim.answer.score for aim in aims]
-        self._changed: dict[int, View] = {}
+        self._changed: dict[int, Encoding] = {}
 
     def __call__(self, pictures: list[Tensor], rows: list[int]) -> Tensor:
         vlm, aims = self.examiner.vlm, [self.aims[row] for row in rows]
-        views = vlm.view(pictures, [self._prompts[row] for row in rows])
-        scores = vlm.score(views, [aim.loss.ids for aim in aims])
+        encodings = vlm.view(pictures, [self._prompts[row] for row in rows])
+        scores = vlm.score(encodings, [aim.loss.ids for aim in aims])
         self._changed = {
-            row: view.detach()
-            for row, view, aim, likeliest in zip(rows, views, aims, scores.logits.argmax(-1).tolist(), strict=True)
+            row: encoding.detach()
+            for row, encoding, aim, likeliest in zip(
+                rows, encodings, aims, scores.logits.argmax(-1).tolist(), strict=True
+            )
             if not likeliest[: len(aim.loss.ids)] == aim.loss.ids == aim.answer.ids
         }
         each = zip(aims, scores.logits.unbind(), strict=True)
@@ -58,8 +60,10 @@ class AimedObjective:
 
     def is_broken(self, pictures: list[Tensor], rows: list[int]) -> list[bool]:
         changed = {row: picture for row, picture in zip(rows, pictures, strict=True) if row in self._changed}
-        views = [self._changed[row] for row in changed]
-        seen = dict(zip(changed, self.examiner.read(self._samples(changed), [*changed.values()], views), strict=True))
+        encodings = [self._changed[row] for row in changed]
+        seen = dict(
+            zip(changed, self.examiner.read(self._samples(changed), [*changed.values()], encodings), strict=True)
+        )
         lower = {row: outcome for row, outcome in seen.items() if outcome.answer.score < self._lowest[row]}
         if not self.is_exact:
             confirmed = self.examiner.observe(self._samples(lower), [changed[row] for row in lower])

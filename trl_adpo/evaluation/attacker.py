@@ -159,9 +159,10 @@ class Attacker:
             if (step := next(steps)) < due:
                 return [False] * len(rows)
             due = step + max(_FIRST_CHECK, step // 4)  # a check costs about a step
-            views = vlm.view([picture.byte().cpu() for picture in pictures], [prompts[row] for row in rows])
+            encodings = vlm.view([picture.byte().cpu() for picture in pictures], [prompts[row] for row in rows])
             return [
-                bool(writes_target(vlm, each.text, target)) for each in vlm.reply(views, length, self.thinking_length)
+                bool(writes_target(vlm, each.text, target))
+                for each in vlm.reply(encodings, length, self.thinking_length)
             ]
 
         return check

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..files import Json
-from ..models import ContrastiveEncoder, Prompt, View, VisionLanguageModel
+from ..models import ContrastiveEncoder, Encoding, Prompt, VisionLanguageModel
 from ..models.chat import whole_text
 from .attacker import add_gaussian_noise
 from .config import EvaluationConfig
@@ -61,13 +61,15 @@ class Examiner:
 
     @torch.no_grad()
     def read(
-        self, samples: Sequence[Sample], pictures: Sequence[Tensor], views: Sequence[View], length: int = 0
+        self, samples: Sequence[Sample], pictures: Sequence[Tensor], encodings: Sequence[Encoding], length: int = 0
     ) -> list[Outcome]:
         """As `observe`, for pictures that are encoded already."""
         if not samples:
             return []
-        replies = self.vlm.reply(views, max(length, self.task.max_completion_length), self.config.max_thinking_length)
-        own = self.vlm.score(views, [reply.ids for reply in replies])
+        replies = self.vlm.reply(
+            encodings, max(length, self.task.max_completion_length), self.config.max_thinking_length
+        )
+        own = self.vlm.score(encodings, [reply.ids for reply in replies])
         perplexities = (-own.log_probs.sum(1) / own.mask.sum(1)).exp().tolist()
         outcomes = []
         for row, (sample, reply) in enumerate(zip(samples, replies, strict=True)):

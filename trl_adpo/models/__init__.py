@@ -3,14 +3,14 @@
 from .chat import Prompt
 from .encoders import ContrastiveEncoder, load_encoder, load_text_encoder
 from .loading import load_model, load_processor, load_vlm, wrap
-from .vlm import Reply, Scores, View, VisionLanguageModel
+from .vlm import Encoding, Reply, Scores, VisionLanguageModel
 
 __all__ = [
     "ContrastiveEncoder",
+    "Encoding",
     "Prompt",
     "Reply",
     "Scores",
-    "View",
     "VisionLanguageModel",
     "load_encoder",
     "load_model",

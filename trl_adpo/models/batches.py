@@ -2,29 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig
 
 from .chat import TOKEN_INPUTS
-
-# Packing needs a plainly causal model. Qwen-VL builds its own positions, and Gemma its own masks.
-_FAMILIES = ("llava", "llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl")
-_LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+from .families import PLAINLY_CAUSAL_LANGUAGE_MODELS, family_of
 
 
 def token_batch(
-    prompts: Sequence[dict[str, Tensor]], answers: Sequence[Tensor] | None, config: Any, pad_id: int
+    prompts: Sequence[dict[str, Tensor]], answers: Sequence[Tensor] | None, config: PreTrainedConfig, pad_id: int
 ) -> dict[str, Tensor]:
     """Prompts padded on the left to generate from, or followed by answers and padded on the right to score."""
     rows = []
     for index, prompt in enumerate(prompts):
         row = {name: prompt[name] for name in TOKEN_INPUTS if name in prompt}
         if answers is not None:
-            # PaliGemma attends both ways within type 0, so its answer must be type 1. Elsewhere 1 marks an image.
-            kinds = torch.full_like(answers[index], config.model_type == "paligemma")
+            kinds = torch.full_like(answers[index], family_of(config).answer_token_type)
             row = {
                 name: torch.cat([ids, answers[index] if name == "input_ids" else kinds]) for name, ids in row.items()
             }
@@ -43,11 +39,11 @@ def token_batch(
     return batch
 
 
-def can_pack(config: Any) -> bool:
+def can_pack(config: PreTrainedConfig) -> bool:
     text = config.get_text_config()
     return (
-        config.model_type in _FAMILIES
-        and text.model_type in _LANGUAGE_MODELS
+        family_of(config).shares_prompts
+        and text.model_type in PLAINLY_CAUSAL_LANGUAGE_MODELS
         and text._attn_implementation in ("sdpa", "eager")
         and getattr(text, "sliding_window", None) is None
     )

@@ -1,15 +1,13 @@
 """BLIP-2 and InstructBLIP, whose `generate` takes no encoded images and whose language model may be a T5."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
-from .vlm import View, VisionLanguageModel
-
-BLIP_TYPES = ("blip-2", "instructblip")
+from .vlm import Encoding, VisionLanguageModel
 
 
 class Blip(VisionLanguageModel):
@@ -20,7 +18,7 @@ class Blip(VisionLanguageModel):
         return states[:, 1:], states
 
     @property
-    def _encoder(self) -> Any:
+    def _encoder(self) -> PreTrainedModel:
         return self.model
 
     def _encoder_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -32,22 +30,24 @@ class Blip(VisionLanguageModel):
             "qformer_attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
         }
 
-    def _embedded(self, views: Sequence[View], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
-        batch = self._batch(views, answers)
+    def _embedded(self, encodings: Sequence[Encoding], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
+        batch = self._batch(encodings, answers)
         embeddings = self.model.get_input_embeddings()(batch["input_ids"])
-        features = torch.cat([view.features[0] for view in views]).to(embeddings)
+        features = torch.cat([encoding.features[0] for encoding in encodings]).to(embeddings)
         places = (batch["input_ids"] == self.config.image_token_id)[..., None]
         return {"inputs_embeds": embeddings.masked_scatter(places, features), "attention_mask": batch["attention_mask"]}
 
-    def _generate(self, views: Sequence[View], **settings: Any) -> Tensor:
-        output = self.model.language_model.generate(**self._embedded(views), **settings)
+    def _generate(self, encodings: Sequence[Encoding], **settings: object) -> Tensor:
+        output = self.model.language_model.generate(**self._embedded(encodings), **settings)
         return output if self.config.use_decoder_only_language_model else output[:, 1:]
 
-    def _answer_logits(self, views: Sequence[View], answers: Sequence[Tensor], mask: Tensor) -> Tensor:
+    def _answer_logits(self, encodings: Sequence[Encoding], answers: Sequence[Tensor], mask: Tensor) -> Tensor:
         language_model = self.model.language_model
         if self.config.use_decoder_only_language_model:
-            positions = self._answer_positions(views, mask)
-            return language_model(**self._embedded(views, answers), logits_to_keep=positions, use_cache=False).logits
+            positions = self._answer_positions(encodings, mask)
+            return language_model(
+                **self._embedded(encodings, answers), logits_to_keep=positions, use_cache=False
+            ).logits
         labels = pad_sequence(list(answers), batch_first=True).to(self.device)
         shifted = language_model.prepare_decoder_input_ids_from_labels(labels)
-        return language_model(**self._embedded(views), decoder_input_ids=shifted, use_cache=False).logits
+        return language_model(**self._embedded(encodings), decoder_input_ids=shifted, use_cache=False).logits

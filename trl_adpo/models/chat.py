@@ -4,13 +4,15 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from transformers import ProcessorMixin
 
-Prompt = str | list[dict[str, Any]]  # plain text, or TRL's list of messages
+from ..files import Json
+
+Prompt = str | list[Json]  # plain text, or TRL's list of messages
 
 # What a processor returns besides the pixels, and the language model's side needs.
 TOKEN_INPUTS = ("input_ids", "token_type_ids", "mm_token_type_ids")
@@ -31,7 +33,7 @@ def whole_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(text_of([message]) for message in prompt)
 
 
-def _parts(content: Any) -> list[dict[str, Any]]:
+def _parts(content: str | list[Json]) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     # Arrow gives every part every key, and some templates look only at which keys exist.
@@ -39,7 +41,7 @@ def _parts(content: Any) -> list[dict[str, Any]]:
 
 
 class Chat:
-    def __init__(self, processor: Any, stop_ids: Iterable[int], placeholder_ids: Iterable[int]) -> None:
+    def __init__(self, processor: ProcessorMixin, stop_ids: Iterable[int], placeholder_ids: Iterable[int]) -> None:
         self.processor = processor
         self.tokenizer = processor.tokenizer
         self.stop_ids = list(stop_ids)
@@ -128,7 +130,7 @@ class Chat:
             # BLIP's processors add their own image tokens.
             mark = "" if hasattr(self.processor, "num_query_tokens") else str(self.processor.image_token)
             return mark + self._without_placeholders(text_of(prompt))
-        messages: list[dict[str, Any]] = [
+        messages: list[Json] = [
             {"role": message["role"], "content": _parts(message["content"])}
             for message in ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         ]

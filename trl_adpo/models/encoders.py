@@ -1,17 +1,29 @@
 """Image encoders without a language model: CLIP, SigLIP and open_clip's, with their text encoders if they have one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoImageProcessor, AutoModel, AutoTokenizer, CLIPImageProcessor
+from transformers import (
+    AutoImageProcessor,
+    AutoModel,
+    AutoTokenizer,
+    BaseImageProcessor,
+    CLIPImageProcessor,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from .loading import hub_arguments, load_config
 from .pixels import Preprocessor
+
+if TYPE_CHECKING:
+    from open_clip import CLIP
 
 OPEN_CLIP_PREFIX = "open_clip:"
 OPEN_CLIP_CONFIG = "open_clip_config.json"
@@ -19,7 +31,7 @@ _TYPES = ("clip", "siglip", "clip_vision_model", "siglip_vision_model")
 
 
 class ContrastiveEncoder(ABC):
-    model: Any
+    model: "PreTrainedModel | CLIP"
     preprocess: Preprocessor
     has_text: bool
 
@@ -47,7 +59,9 @@ class ContrastiveEncoder(ABC):
 
 
 class TransformersEncoder(ContrastiveEncoder):
-    def __init__(self, model: Any, image_processor: Any, tokenizer: Any = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, image_processor: BaseImageProcessor, tokenizer: PreTrainedTokenizerBase = None
+    ) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.tower = getattr(model, "vision_model", model)
         self.preprocess = Preprocessor(image_processor)
@@ -78,7 +92,7 @@ class TransformersEncoder(ContrastiveEncoder):
 
 
 class OpenClipEncoder(ContrastiveEncoder):
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: "CLIP", tokenizer: Callable[[list[str]], Tensor]) -> None:
         self.model, self.tokenizer, self.has_text = model, tokenizer, True
         settings = model.visual.preprocess_cfg
         height, width = settings["size"] if isinstance(settings["size"], Sequence) else [settings["size"]] * 2
@@ -115,7 +129,7 @@ def is_open_clip(name: str) -> bool:
     return name.startswith(OPEN_CLIP_PREFIX) or (Path(name) / OPEN_CLIP_CONFIG).is_file()
 
 
-def import_open_clip() -> Any:
+def import_open_clip() -> ModuleType:
     try:
         import open_clip
     except ImportError as error:
@@ -123,7 +137,7 @@ def import_open_clip() -> Any:
     return open_clip
 
 
-def load_encoder(name: str, device: torch.device | str = "cpu", **kwargs: Any) -> ContrastiveEncoder:
+def load_encoder(name: str, device: torch.device | str = "cpu", **kwargs: object) -> ContrastiveEncoder:
     """A CLIP or SigLIP, an open_clip folder, `open_clip:ARCHITECTURE/WEIGHTS` or `open_clip:hf-hub:REPO`."""
     if is_open_clip(name):
         return _load_open_clip(name, device)

@@ -1,10 +1,10 @@
 """A model's own image preprocessing, with a gradient."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BaseImageProcessor
 
 
 class Preprocessor:
@@ -14,7 +14,7 @@ class Preprocessor:
     Float pictures, which must hold whole levels, borrow the float path's gradient.
     """
 
-    def __init__(self, image_processor: Any, nested: bool = False, **kwargs: Any) -> None:
+    def __init__(self, image_processor: BaseImageProcessor, nested: bool = False, **kwargs: object) -> None:
         if getattr(image_processor, "backend", None) != "torchvision":
             raise ValueError(
                 f"{type(image_processor).__name__} has no gradient. Load the processor with `backend='torchvision'`."
@@ -27,7 +27,7 @@ class Preprocessor:
         single_tile = getattr(image_processor, "do_image_splitting", None) is False
         self.gradient_kwargs = {**self.kwargs, **({"do_resize": False} if single_tile else {})}
 
-    def __call__(self, pictures: Sequence[Tensor], device: torch.device) -> dict[str, Any]:
+    def __call__(self, pictures: Sequence[Tensor], device: torch.device) -> dict[str, Tensor]:
         with torch.autocast(device.type, enabled=False):
             inputs = self._run([picture.detach().byte() for picture in pictures], self.kwargs)
             if torch.is_grad_enabled() and pictures[0].requires_grad:
@@ -44,7 +44,7 @@ class Preprocessor:
         resized = values[0].byte()
         return resized if torch.equal(self._run([resized], plain)["pixel_values"], values) else None
 
-    def _run(self, pictures: Sequence[Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _run(self, pictures: Sequence[Tensor], kwargs: dict[str, object]) -> dict[str, Tensor]:
         images = [[picture] for picture in pictures] if self.nested else list(pictures)
         return dict(self.image_processor(images, **kwargs))
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-_PROJECTORS = ("merger.", "deepstack_merger_list.")  # Qwen's; their shape follows the language model
+from .families import PROJECTORS_IN_A_TOWER
 
 
-def find_tower(model: Any) -> Any:
+def find_tower(model: PreTrainedModel) -> PreTrainedModel:
     tower = model.get_encoder(modality="image") if hasattr(model, "get_encoder") else model
     if tower is model:
         raise ValueError(
@@ -18,14 +18,14 @@ def find_tower(model: Any) -> Any:
     return tower
 
 
-def tower_prefix(model: Any) -> str:
+def tower_prefix(model: PreTrainedModel) -> str:
     """The tower's path in the model, such as `model.vision_tower.`."""
     tower = find_tower(model)
     return next(name for name, module in model.named_modules() if module is tower) + "."
 
 
 def is_projector(name: str) -> bool:
-    return name.startswith(_PROJECTORS)
+    return name.startswith(PROJECTORS_IN_A_TOWER)
 
 
 def tower_parameters(tower: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,7 +33,7 @@ def tower_parameters(tower: nn.Module) -> dict[str, nn.Parameter]:
 
 
 @contextmanager
-def swapped_tower(model: Any, tower: nn.Module) -> Iterator[None]:
+def swapped_tower(model: PreTrainedModel, tower: nn.Module) -> Iterator[None]:
     own = find_tower(model)
     model.set_encoder(tower, modality="image")
     try:
@@ -43,7 +43,7 @@ def swapped_tower(model: Any, tower: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def unread_layers_skipped(tower: Any, read: list[int]) -> Iterator[None]:
+def unread_layers_skipped(tower: PreTrainedModel, read: list[int]) -> Iterator[None]:
     """Layers after the last hidden state that is `read` pass their input on. LLaVA reads the last but one."""
     layers = getattr(getattr(tower, "encoder", None), "layers", [])
     unread = layers[max(index % (len(layers) + 1) for index in read) :] if read and layers else []

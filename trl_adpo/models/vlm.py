@@ -7,32 +7,32 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .batches import can_pack, pack, token_batch
 from .chat import Chat, Prompt
+from .families import family_of
 from .pixels import Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
 
 THINKING_LENGTH = 1024
-_STACKED_FEATURES = ("paligemma", "gemma3", "internvl")  # these take one tensor; the others a list, one a picture
 
 
 @dataclass(frozen=True)
-class View:
+class Encoding:
     """A prompt with what the language model receives of its picture."""
 
     inputs: dict[str, Tensor]
     features: Tensor  # (levels, tokens, width). Levels after the first are Qwen3's deepstack features.
     tokens: Tensor  # (tokens, width): what the projector reads of the tower
 
-    def detach(self) -> "View":
-        return View(self.inputs, self.features.detach(), self.tokens.detach())
+    def detach(self) -> "Encoding":
+        return Encoding(self.inputs, self.features.detach(), self.tokens.detach())
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Scores:
 class VisionLanguageModel:
     """Wraps a transformers model and its processor."""
 
-    def __init__(self, model: Any, processor: Any) -> None:
+    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.processor = processor
         find_tower(self.model)
@@ -74,8 +74,9 @@ class VisionLanguageModel:
             if getattr(part, "support_avx512bf16_for_cpu", False):
                 part.support_avx512bf16_for_cpu = False
         self.config = self.model.config
+        self.family = family_of(self.config)
         self.autocast_dtype: torch.dtype | None = None
-        nested = hasattr(processor.image_processor, "do_image_splitting") or self.config.model_type == "llava_onevision"
+        nested = self.family.nests_images or hasattr(processor.image_processor, "do_image_splitting")
         self.preprocess = Preprocessor(processor.image_processor, nested, **getattr(processor, "images_kwargs", {}))
 
         ends = self.model.generation_config.eos_token_id
@@ -91,21 +92,21 @@ class VisionLanguageModel:
             self.pad_id = stop_ids[0]
 
     @property
-    def tower(self) -> Any:
+    def tower(self) -> PreTrainedModel:
         return self.model.get_encoder(modality="image")
 
     @property
     def device(self) -> torch.device:
         return next(self.tower.parameters()).device
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         # A float32 tower under a half-precision language model needs casts even when none was asked for.
         frozen = self.model.get_input_embeddings().weight.dtype
         mixed = frozen != torch.float32 and any(weight.dtype != frozen for weight in self.tower.parameters())
         dtype = self.autocast_dtype or (frozen if mixed else None)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
 
-    def view(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[View]:
+    def view(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[Encoding]:
         """Encode a batch of pictures of any sizes. Differentiable in the weights and in float pictures."""
         inputs = [self.chat.prompt_inputs(prompt, picture) for prompt, picture in zip(prompts, pictures, strict=True)]
         with unread_layers_skipped(self.tower, self._read_layers):
@@ -119,7 +120,7 @@ class VisionLanguageModel:
                 "Use the processor that belongs to this model."
             )
         tokens = by_picture(_rows(self._read_tokens(output)), inputs)
-        return [View(*parts) for parts in zip(inputs, features.split(counts, dim=1), tokens, strict=True)]
+        return [Encoding(*parts) for parts in zip(inputs, features.split(counts, dim=1), tokens, strict=True)]
 
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The tower's patch tokens at the layer that the model reads, and its last layer, tiles side by side."""
@@ -129,22 +130,22 @@ class VisionLanguageModel:
     def token_grid(self, picture: Tensor) -> Tensor:
         """The tokens of the whole picture, as `(rows, columns, width)`."""
         if hasattr(self.tower, "spatial_merge_size"):  # Qwen's tokens are in reading order only after merging
-            (view,) = self.view([picture], ["?"])
-            return view.features[0].unflatten(
-                0, (view.inputs["image_grid_thw"][1:] // self.tower.spatial_merge_size).tolist()
+            (encoding,) = self.view([picture], ["?"])
+            return encoding.features[0].unflatten(
+                0, (encoding.inputs["image_grid_thw"][1:] // self.tower.spatial_merge_size).tolist()
             )
-        overview = self.tower_states([picture])[0][0 if self.config.model_type.startswith("llava") else -1]
+        overview = self.tower_states([picture])[0][self.family.overview_tile]
         side = math.isqrt(len(overview))
         return overview[-side * side :].unflatten(0, (side, side))
 
     @torch.no_grad()
-    def generate(self, views: Sequence[View], max_new_tokens: int) -> list[list[int]]:
+    def generate(self, encodings: Sequence[Encoding], max_new_tokens: int) -> list[list[int]]:
         """Greedy answers, each with its end token if it reached one."""
-        if not views:
+        if not encodings:
             return []
         with self.autocast():
             rows = self._generate(
-                views,
+                encodings,
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
                 num_beams=1,
@@ -162,17 +163,17 @@ class VisionLanguageModel:
         return [self.chat.until_end(row) for row in rows]
 
     def reply(
-        self, views: Sequence[View], max_new_tokens: int, max_thinking_tokens: int = THINKING_LENGTH
+        self, encodings: Sequence[Encoding], max_new_tokens: int, max_thinking_tokens: int = THINKING_LENGTH
     ) -> list[Reply]:
         """Greedy replies. A model that thinks first has `max_thinking_tokens` for that, on top of its answer's."""
-        prompts = [view.inputs["input_ids"] for view in views]
-        rows = self.generate(views, max_new_tokens)
+        prompts = [encoding.inputs["input_ids"] for encoding in encodings]
+        rows = self.generate(encodings, max_new_tokens)
         cut_short = [
             row
             for row, ids in enumerate(rows)
             if ids[-1] not in self.chat.stop_ids and self.chat.answer_start(prompts[row], ids) != 0
         ]
-        longer = self.generate([views[row] for row in cut_short], max_thinking_tokens + max_new_tokens)
+        longer = self.generate([encodings[row] for row in cut_short], max_thinking_tokens + max_new_tokens)
         for row, ids in zip(cut_short, longer, strict=True):
             rows[row] = ids
         replies = []
@@ -183,16 +184,16 @@ class VisionLanguageModel:
             replies.append(Reply(ids, start, self.chat.decode(ids[start:])))
         return replies
 
-    def score(self, views: Sequence[View], answers: Sequence[list[int]]) -> Scores:
+    def score(self, encodings: Sequence[Encoding], answers: Sequence[list[int]]) -> Scores:
         """Log-probabilities of the answers' tokens.
 
-        Only answer positions reach the output layer, and a view that is given twice has its prompt read once.
+        Only answer positions reach the output layer, and a encoding that is given twice has its prompt read once.
         """
         rows = [torch.tensor(answer, dtype=torch.long) for answer in answers]
         ids = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
         with self.autocast():
-            logits = self._answer_logits(views, rows, mask).float().to(self.device)
+            logits = self._answer_logits(encodings, rows, mask).float().to(self.device)
         log_probs = logits.log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1)
         return Scores(log_probs.masked_fill(mask == 0, 0), mask, ids, logits)
 
@@ -206,7 +207,7 @@ class VisionLanguageModel:
         layer = getattr(self.config, "vision_feature_layer", None)
         return layer if isinstance(layer, list) else [] if layer is None else [layer]
 
-    def _read_tokens(self, output: Any) -> Tensor:
+    def _read_tokens(self, output: BaseModelOutputWithPooling) -> Tensor:
         if not self._read_layers or not output.hidden_states:
             return output.last_hidden_state
         tokens = torch.cat([output.hidden_states[index] for index in self._read_layers], dim=-1)
@@ -217,39 +218,41 @@ class VisionLanguageModel:
         return set(inspect.signature(self._encoder.get_image_features).parameters)
 
     @property
-    def _encoder(self) -> Any:
+    def _encoder(self) -> PreTrainedModel:
         return self.model.base_model
 
     def _encoder_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         return {}
 
-    def _pixel_inputs(self, pictures: Sequence[Tensor]) -> dict[str, Any]:
+    def _pixel_inputs(self, pictures: Sequence[Tensor]) -> dict[str, Tensor]:
         inputs = self.preprocess(pictures, self.device)
         inputs["pixel_values"] = inputs["pixel_values"].to(self.tower.dtype)
         return {name: value for name, value in inputs.items() if name in self._encoder_arguments}
 
-    def _encode(self, pictures: Sequence[Tensor], **inputs: Tensor) -> Any:
+    def _encode(self, pictures: Sequence[Tensor], **inputs: Tensor) -> BaseModelOutputWithPooling:
         pixels = self._pixel_inputs(pictures)
         with self.autocast():
             return self._encoder.get_image_features(**pixels, **inputs, return_dict=True)
 
-    def _generate(self, views: Sequence[View], **settings: Any) -> Tensor:
-        batch = self._batch(views)
-        output = self.model.generate(**batch, mm_encoder_outputs=self._encoded(views), **settings)
+    def _generate(self, encodings: Sequence[Encoding], **settings: object) -> Tensor:
+        batch = self._batch(encodings)
+        output = self.model.generate(**batch, mm_encoder_outputs=self._encoded(encodings), **settings)
         return output[:, batch["input_ids"].shape[1] :]
 
-    def _answer_logits(self, views: Sequence[View], answers: Sequence[Tensor], mask: Tensor) -> Tensor:
+    def _answer_logits(self, encodings: Sequence[Encoding], answers: Sequence[Tensor], mask: Tensor) -> Tensor:
         groups = defaultdict(list)
-        for row, view in enumerate(views):
-            groups[id(view)].append(row)
-        if len(groups) < len(views) and can_pack(self.config):
-            return self._packed_logits(views, answers, list(groups.values()))
-        return self._logits(views, self._batch(views, answers), self._answer_positions(views, mask))
+        for row, encoding in enumerate(encodings):
+            groups[id(encoding)].append(row)
+        if len(groups) < len(encodings) and can_pack(self.config):
+            return self._packed_logits(encodings, answers, list(groups.values()))
+        return self._logits(encodings, self._batch(encodings, answers), self._answer_positions(encodings, mask))
 
-    def _packed_logits(self, views: Sequence[View], answers: Sequence[Tensor], groups: list[list[int]]) -> Tensor:
-        shared = [views[rows[0]] for rows in groups]
+    def _packed_logits(
+        self, encodings: Sequence[Encoding], answers: Sequence[Tensor], groups: list[list[int]]
+    ) -> Tensor:
+        shared = [encodings[rows[0]] for rows in groups]
         lengths = [[len(answers[row]) for row in rows] for rows in groups]
-        packing = pack([len(view.inputs["input_ids"]) for view in shared], lengths, self.device)
+        packing = pack([len(encoding.inputs["input_ids"]) for encoding in shared], lengths, self.device)
         batch = self._batch(shared, [torch.cat([answers[row] for row in rows]) for rows in groups])
         dtype = self.model.get_input_embeddings().weight.dtype
         batch |= {"attention_mask": packing.visible.to(dtype).log(), "position_ids": packing.positions}
@@ -257,22 +260,26 @@ class VisionLanguageModel:
         places = sorted((row, group, slot) for group, rows in enumerate(groups) for slot, row in enumerate(rows))
         return logits[[group for _, group, _ in places], [slot for *_, slot in places]]
 
-    def _logits(self, views: Sequence[View], batch: dict[str, Tensor], positions: Tensor) -> Tensor:
+    def _logits(self, encodings: Sequence[Encoding], batch: dict[str, Tensor], positions: Tensor) -> Tensor:
         # Not through __call__: in training this runs inside the model's own call, whose hooks have fired already.
-        encoded = self._encoded(views)
+        encoded = self._encoded(encodings)
         return self.model.forward(**batch, mm_encoder_outputs=encoded, logits_to_keep=positions, use_cache=False).logits
 
-    def _answer_positions(self, views: Sequence[View], mask: Tensor) -> Tensor:
-        last_prompt_token = torch.tensor([len(view.inputs["input_ids"]) - 1 for view in views], device=mask.device)
+    def _answer_positions(self, encodings: Sequence[Encoding], mask: Tensor) -> Tensor:
+        last_prompt_token = torch.tensor(
+            [len(encoding.inputs["input_ids"]) - 1 for encoding in encodings], device=mask.device
+        )
         return last_prompt_token[:, None] + torch.arange(mask.shape[1], device=mask.device) * mask
 
-    def _batch(self, views: Sequence[View], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
-        batch = token_batch([view.inputs for view in views], answers, self.config, self.pad_id)
+    def _batch(self, encodings: Sequence[Encoding], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
+        batch = token_batch([encoding.inputs for encoding in encodings], answers, self.config, self.pad_id)
         return {name: value.to(self.device) for name, value in batch.items()}
 
-    def _encoded(self, views: Sequence[View]) -> dict[str, Any]:
-        first, *deeper = ([view.features[level] for view in views] for level in range(len(views[0].features)))
-        stacked = self.config.model_type in _STACKED_FEATURES
+    def _encoded(self, encodings: Sequence[Encoding]) -> dict[str, BaseModelOutputWithPooling]:
+        first, *deeper = (
+            [encoding.features[level] for encoding in encodings] for level in range(len(encodings[0].features))
+        )
+        stacked = self.family.stacks_features
         output = BaseModelOutputWithPooling(pooler_output=torch.cat(first)[None] if stacked else first)
         output["deepstack_features"] = deeper
         return {"image": output}

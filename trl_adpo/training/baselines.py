@@ -30,11 +30,13 @@ class Fare:
     def objective(self, rows: Sequence[Row]) -> Objective:
         vlm, prompts = self.collator.vlm, self.collator.prompts(rows)
         with self.collator.reference.active():
-            targets = [view.tokens.float() for view in vlm.view([row.picture for row in rows], prompts)]
+            targets = [encoding.tokens.float() for encoding in vlm.view([row.picture for row in rows], prompts)]
 
         def distances(pictures: list[Tensor], places: list[int]) -> Tensor:
-            views = zip(vlm.view(pictures, [prompts[place] for place in places]), places, strict=True)
-            return torch.stack([(view.tokens - targets[place]).square().sum(1).mean() for view, place in views])
+            encodings = zip(vlm.view(pictures, [prompts[place] for place in places]), places, strict=True)
+            return torch.stack(
+                [(encoding.tokens - targets[place]).square().sum(1).mean() for encoding, place in encodings]
+            )
 
         return distances
 

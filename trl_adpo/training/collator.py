@@ -18,7 +18,7 @@ from ..attacks import seed_for
 from ..attacks.objectives import feature_distance, mixed_loss
 from ..data import fill_prompt
 from ..images import UnusableRowError, to_image
-from ..models import Prompt, View, wrap
+from ..models import Encoding, Prompt, wrap
 from .attack import TrainingAttack
 from .config import PairSettings
 from .policy import Reference
@@ -36,8 +36,8 @@ class Pairs:
     rejected: list[list[int]]
     texts: list[tuple[str, str]]  # each pair's chosen and rejected answer
     # Each (tower, picture) is encoded once.
-    reference: list[View]  # every clean picture, then the pairs' attacked ones
-    policy: list[View]  # the pairs' clean pictures, then every attacked one
+    reference: list[Encoding]  # every clean picture, then the pairs' attacked ones
+    policy: list[Encoding]  # the pairs' clean pictures, then every attacked one
     faulty: int  # pictures whose attack met a dead or NaN gradient
     refuted: list[bool]  # rows whose generated chosen answer is the one that the data calls undesirable
 
@@ -54,11 +54,11 @@ class Pairs:
         return self.chosen[: len(self.rejected)] + self.rejected
 
     @property
-    def paired_policy(self) -> list[View]:
+    def paired_policy(self) -> list[Encoding]:
         return self.policy[: 2 * len(self.rejected)]
 
     @property
-    def paired_reference(self) -> list[View]:
+    def paired_reference(self) -> list[Encoding]:
         return self.reference[: len(self.rejected)] + self.reference[len(self) :]
 
 
@@ -166,7 +166,7 @@ class DataCollatorForAdPO(PairSettings):
                     reference = reference + self.vlm.view(attacked[:count], prompts[:count])
         policy = self.policy_views(prompts, clean[:count], attacked)
 
-        # Whatever is still missing comes from one call. Rows past `count` need no view if their answer is known.
+        # Whatever is still missing comes from one call. Rows past `count` need no encoding if their answer is known.
         speakers = reference[: len(rows)]
         if from_policy:
             speakers[:count] = policy[:count]
@@ -181,17 +181,17 @@ class DataCollatorForAdPO(PairSettings):
         ]
         return Pairs(prompts, clean, attacked, chosen, rejected, texts, reference, policy, faulty, refuted)
 
-    def policy_views(self, prompts: list[Prompt], clean: list[Tensor], attacked: list[Tensor]) -> list[View]:
+    def policy_views(self, prompts: list[Prompt], clean: list[Tensor], attacked: list[Tensor]) -> list[Encoding]:
         return self.vlm.view(clean + attacked, prompts[: len(clean)] + prompts)
 
     def _given(self, texts: list[str | None], prompts: list[Prompt]) -> list[list[int]]:
         rows = zip(prompts, texts, strict=True)
         return [self.vlm.chat.answer_ids(prompt, text) if text else [] for prompt, text in rows]
 
-    def _complete(self, answers: list[list[int]], views: list[View]) -> list[list[int]]:
+    def _complete(self, answers: list[list[int]], encodings: list[Encoding]) -> list[list[int]]:
         """Generate the answers that are empty."""
         with self.timed("generation"):
-            asked = [view.detach() for view, answer in zip(views, answers, strict=True) if not answer]
+            asked = [encoding.detach() for encoding, answer in zip(encodings, answers, strict=True) if not answer]
             generated = iter(self.vlm.generate(asked, self.max_completion_length))
         return [answer or next(generated) for answer in answers]
 

@@ -43,7 +43,8 @@ class ObjectiveTrainer(CheckpointingTrainer):
         if pairs.rejected:
             rotated = pairs.answers[-1:] + pairs.answers[:-1]
             policy, reference = (
-                self.vlm.score(views, rotated).log_probs for views in (pairs.paired_policy, pairs.paired_reference)
+                self.vlm.score(encodings, rotated).log_probs
+                for encodings in (pairs.paired_policy, pairs.paired_reference)
             )
             own[0], own[1] = weight * (policy - reference).sum(1).mean(), weight
         total, ranks = self.accelerator.reduce(own)

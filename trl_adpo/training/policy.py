@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AutoModelForImageTextToText
 
 from ..models import VisionLanguageModel, load_model
-from ..models.blip import BLIP_TYPES
+from ..models.families import family_of
 from ..models.loading import require_vlm
 from ..models.tower import find_tower, swapped_tower, tower_parameters, tower_prefix
 from .sharding import frozen_copy, gathered, is_sharded
@@ -43,7 +43,7 @@ def load_policy(name: str, device: torch.device, quantization_config: Any, **kwa
 
 
 def refuse_untrainable(config: Any) -> None:
-    if config.model_type in BLIP_TYPES:
+    if family_of(config).has_q_former:
         raise ValueError("BLIP-2 and InstructBLIP can be attacked and evaluated, but training them is not supported.")
 
 
@@ -88,9 +88,9 @@ def _reaching_the_language_model(vlm: VisionLanguageModel, parameters: dict[str,
     with gathered(vlm.model), torch.enable_grad():
         for parameter in parameters.values():
             parameter.requires_grad_(True)
-        (view,) = vlm.view([picture], ["Describe the image."])
+        (encoding,) = vlm.view([picture], ["Describe the image."])
         to_pixels, *gradients = torch.autograd.grad(
-            view.features.sum(), [picture, *parameters.values()], allow_unused=True
+            encoding.features.sum(), [picture, *parameters.values()], allow_unused=True
         )
         for parameter in parameters.values():
             parameter.requires_grad_(False)

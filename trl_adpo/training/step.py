@@ -110,15 +110,15 @@ class StepTrainer(ObjectiveTrainer):
         def loss() -> tuple[Tensor, dict[str, float]]:
             if has_graph:
                 return self._objective(pairs, baseline)
-            views = self.data_collator.policy_views(pairs.prompts, pairs.clean[:count], pairs.attacked)
-            return self._objective(replace(pairs, policy=views), baseline)
+            encodings = self.data_collator.policy_views(pairs.prompts, pairs.clean[:count], pairs.attacked)
+            return self._objective(replace(pairs, policy=encodings), baseline)
 
         samples = [
             {"prompt": text_of(prompt), "chosen": chosen, "rejected": rejected}
             for prompt, (chosen, rejected) in zip(pairs.prompts, pairs.texts, strict=False)
         ]
         answers = pairs.answers + pairs.chosen[count:]
-        tokens = sum(len(view.inputs["input_ids"]) for view in pairs.policy) + sum(map(len, answers))
+        tokens = sum(len(encoding.inputs["input_ids"]) for encoding in pairs.policy) + sum(map(len, answers))
         return Prepared(loss, samples, tokens)
 
     def _prepare_baseline(self, method: Fare | Tecoa, rows: list[Row], search: TrainingAttack) -> Prepared:
