@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
+from transformers import TrainerCallback
 
-from tests.training.helpers import changed, stock, weights
+from tests.training.helpers import changed, stock, trainer_for, weights
 from trl_adpo import AdPOConfig
 from trl_adpo.cli import COMMANDS, main
-from trl_adpo.commands import parse, train
+from trl_adpo.commands import help_pages, train
+from trl_adpo.commands.parsing import parse
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 QUICK = [
@@ -26,15 +28,12 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help(command, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
-    assert "--output_dir" in capsys.readouterr().out
-
-
-def test_the_top_level_help_does_not_import_torch():
-    subprocess.run([sys.executable, "-c", "import sys, trl_adpo.cli; assert 'torch' not in sys.modules"], check=True)
+@pytest.mark.parametrize("words", [[], *([command] for command in COMMANDS)], ids=str)
+def test_help_does_not_import_torch(words):
+    command = [sys.executable, "-X", "importtime", "-m", "trl_adpo", *words, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("usage: trl-adpo")
+    assert "torch" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -44,6 +43,9 @@ def test_the_top_level_help_does_not_import_torch():
         ("train --model_name_or_path m", "--dataset_name"),
         ("train --model_name_or_path m --dataset_name nowhere", "nowhere is neither"),
         ("train --config", "YAML"),
+        ("train --dataset_name photos", "--model"),
+        ("train --model m --dataset_name photos --lora_r 4", "--use_peft"),
+        ("export --model nowhere --output_dir o", "no tower or model at nowhere"),
         ("attack --model m --images nowhere --output_dir o", "no file or folder at nowhere"),
         ("attack --model m --images . --attack target --output_dir o", "`target`"),
         ("evaluate --model m --data . --epsilon 2/255 4 --output_dir o", "Did you mean 4/255"),
@@ -76,7 +78,7 @@ def test_train_evaluates_saves_and_resumes(saved, photos, tmp_path):
     main([*command, "--resume_from_checkpoint", "true", "--max_steps", "3"])
     settings = json.loads((tmp_path / "out" / "tower" / "tower.json").read_text())["settings"]
     assert (settings["epsilon"], settings["steps"]) == (2 / 255, 3)
-    assert "clean_agreement" in (tmp_path / "out" / "README.md").read_text()
+    assert "own check" in (tmp_path / "out" / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -115,3 +117,46 @@ def test_example_configs_parse(path):
     else:
         _, args, _ = parse("train", [train.ScriptArguments, AdPOConfig, train.ModelConfig], ["--config", str(path)])
         assert args.epsilon in (2 / 255, 4 / 255)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_stored_help_page_is_that_of_the_settings(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    shown = capsys.readouterr().out
+    assert shown == help_pages.page(command), "Run `python -m trl_adpo.commands.help_pages`."
+    assert "--model" in shown
+
+
+def test_trains_help_shows_ours_first_and_never_what_is_refused(capsys):
+    pages = []
+    for flag in ("--help", "--help_all"):
+        with pytest.raises(SystemExit, match="0"):
+            main(["train", flag])
+        pages.append([line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  --")])
+    short, whole = pages
+    assert "--epsilon" in short[:5]
+    assert whole[: len(short)] == short
+    assert "--save_steps" in set(whole) - set(short)
+    assert not {"--max_length", "--fsdp", "--sync_ref_model"} & set(whole)
+
+
+def test_a_dry_run_reports_and_leaves_nothing(saved, photos, tmp_path, capsys):
+    line = f"train --model={saved('llava')} --dataset_name {photos} --dry_run --output_dir {tmp_path}/out --push_to_hub"
+    main(f"{line} --max_steps 5000 --max_completion_length 2 --save_steps 1".split())
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("of 4 steps", "for 5,000 steps", "GiB", "`image` as image", "Rejected"))
+    assert [path.name for path in tmp_path.iterdir()] == ["photos"]
+
+
+def test_a_log_line_is_short_and_loggers_get_everything(saved, tmp_path, capsys):
+    class Logger(TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            received.update(logs)
+
+    received = {}
+    trainer_for(saved("llava"), tmp_path, extra={"callbacks": [Logger]}).train()
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("step 1/2: loss ")
+    assert max(map(len, lines)) <= 100
+    assert {"rewards/margins", "time/attack", "grad_norm"} <= set(received)

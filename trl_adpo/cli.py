@@ -5,8 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.resources import files
 
 from . import __version__
+from .errors import TrainingFailedError
 from .terminal import printable
 
 COMMANDS = {
@@ -27,11 +29,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
+    wants_all = command == "train" and "--help_all" in arguments
+    if wants_all or {"-h", "--help"} & set(arguments):
+        print(files(__package__).joinpath(f"commands/help/{command}.txt").read_text(encoding="utf-8"), end="")
+        if wants_all:
+            print(import_module(".commands.help_pages", __package__).other_flags(command))
+        parser.exit()
     try:
-        import_module(f".commands.{command}", __package__).run(arguments[1:])
+        module = import_module(f".commands.{command}", __package__)
+        module.run(import_module(".commands.parsing", __package__).with_full_names(module.ALIASES, arguments[1:]))
     except (ValueError, OSError) as error:
         if os.environ.get("TRL_ADPO_TRACEBACK"):
             raise
         parser.exit(2, f"trl-adpo {command}: error: {printable(str(error))}\n")
+    except TrainingFailedError as error:
+        parser.exit(1, f"trl-adpo {command}: {printable(str(error))}\n")
     except KeyboardInterrupt:
         parser.exit(130, "Interrupted.\n")

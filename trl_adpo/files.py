@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 Json = dict[str, Any]  # an object as a JSON file holds it
+_FULL_DISK = re.compile("No space left|quota exceeded|File too large|not enough space|file write failed|unexpected pos")
 
 
 def expanded(path: str | os.PathLike[str]) -> str:
@@ -57,8 +60,12 @@ def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` when the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
-    yield scratch
-    scratch.replace(path)
+    try:
+        with writing(path):
+            yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -72,14 +79,53 @@ def require_empty(folder: Path) -> None:
 
 
 @contextmanager
+def writing(place: Path) -> Iterator[None]:
+    """A full disk gets one line. Safetensors and torch report it in errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if not _FULL_DISK.search(str(error)):
+            raise
+        raise OSError(f"Could not write to {place}: the disk is full. What was saved before is unharmed.") from error
+
+
+class FolderLock:
+    """Keeps two runs from writing to one folder. The system releases it if its holder is killed."""
+
+    def __init__(self, file: Path, folder: Path) -> None:
+        self._file, self._folder, self._lock = file, folder, FileLock(file, blocking=False)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Its holder may take it again."""
+        try:
+            with writing(self._folder):
+                self._lock.acquire()
+        except Timeout as error:
+            raise FileExistsError(f"Another run is writing to {self._folder}. Choose another folder.") from error
+        try:
+            yield
+        finally:
+            if self._lock.lock_counter == 1:
+                with suppress(OSError):
+                    self._file.unlink()
+            self._lock.release()
+
+
+@contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `folder`, which must be absent or empty, when the block succeeds."""
-    require_empty(folder)
-    parent = folder.resolve().parent
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
-        yield Path(scratch)
-        move_files(Path(scratch), folder)
+    target = folder.resolve()
+    scratch = target.with_name(f".{target.name}.partial")
+    with FolderLock(target.with_name(f".{target.name}.lock"), folder).held(), writing(folder):
+        require_empty(folder)
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
+        scratch.mkdir()
+        try:
+            yield scratch
+            move_files(scratch, folder)
+        finally:
+            shutil.rmtree(scratch)
 
 
 def move_files(source: Path, target: Path) -> list[str]:

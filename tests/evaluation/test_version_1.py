@@ -17,7 +17,7 @@ from trl_adpo.evaluation.sampling import read_samples
 from trl_adpo.files import read_json, write_json
 from trl_adpo.models import load_vlm
 from trl_adpo.shipping import HardenedTower
-from trl_adpo.shipping.card import model_card
+from trl_adpo.shipping.card import CardDetails, model_card
 
 STORED = Path(__file__).parent / "version_1"
 SETTINGS = {"model": "model", "epsilon": 0.01, "steps": 2, "max_completion_length": 4}
@@ -47,7 +47,10 @@ def test_results_open_whole_with_a_warning(capsys):
         assert (old | {"epsilon": old["epsilon"] and 2 / 255}).items() <= new.items()
     assert all(results[name] == before[name] for name in before.keys() - {"format_version", "scores", "flags"})
     print_results(results)
-    for text in (capsys.readouterr().out, model_card(HardenedTower({}, {}), "model", "here", results=results)):
+    for text in (
+        capsys.readouterr().out,
+        model_card(HardenedTower({}, {}), "model", "here", CardDetails(results=results)),
+    ):
         assert "quick 2/255" in text
         assert "may be too high" in text
 

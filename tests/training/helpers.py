@@ -36,6 +36,7 @@ def config(output_dir, **settings):
         "save_strategy": "no",
         "disable_tqdm": True,
         "log_completions": False,
+        "check_photos": 0,
     }
     return AdPOConfig(str(output_dir), **(defaults | settings))
 

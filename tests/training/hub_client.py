@@ -31,6 +31,7 @@ for private in ("notes.json", "photo.jpg"):
 hub = {"push_to_hub": True, "hub_token": TOKEN, "hub_always_push": True, "save_strategy": "steps", "save_steps": 1}
 settings = {
     "log_completions": True,
+    "check_photos": 2,
     "hub_model_id": "tester/full",
     "hub_strategy": "all_checkpoints",
     "hub_private_repo": True,

@@ -38,6 +38,14 @@ def main(model, folder, stage, lora):
         )
 
     given = build("given", given_pairs(), gradient_accumulation_steps=2, **GIVEN)
+    sound = given.method.loss
+
+    def spoilt_on_one_rank(batch):
+        loss, metrics = sound(batch)
+        return loss * (torch.nan if given.state.global_step == 2 and given.args.process_index else 1), metrics
+
+    # The third step is left out, so the run equals one of two steps.
+    given.args.max_steps, given.method.loss = 3, spoilt_on_one_rank
     given.train()
     given.save_model()
 
@@ -58,6 +66,7 @@ def main(model, folder, stage, lora):
         "eval_steps": 2,
         "per_device_eval_batch_size": 3,
         "bf16": bool(lora),
+        "check_photos": 2,
     }
     whole = build("whole", rows, **online)
     untrained = whole.evaluate()

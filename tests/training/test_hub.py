@@ -52,6 +52,5 @@ def test_pushes_upload_only_what_they_should_and_load_again(saved, tmp_path):
     card = ModelCard(hub.repos["tester/full"]["README.md"].decode())
     assert (card.data.base_model, card.data.pipeline_tag) == ("tester/base", "image-text-to-text")
     assert all(
-        text in card.text
-        for text in ("up to 4/255", "| full | quick 4/255 |", "eval_clean_agreement", "| attack_steps | 2 |")
+        text in card.text for text in ("up to 4/255", "| full | quick 4/255 |", "own check", "| attack_steps | 2 |")
     )

@@ -96,9 +96,11 @@ def test_the_best_checkpoint_is_kept_and_loaded(saved, tmp_path):
         saved("llava"), tmp_path, extra={"eval_dataset": pictures(8)}, **(EVERY_TWO | settings | ruinous)
     )
     trainer.train()
-    agreement = logged(trainer, "eval_agreement")
-    assert agreement[0] > max(agreement[1:])
+    scores = logged(trainer, "eval_score")
+    assert scores[0] > max(scores[1:])
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-1")
+    trainer.save_model()
+    assert HardenedTower.load(tmp_path / "tower").settings["steps"] == 1
     assert not changed(load_file(tmp_path / "checkpoint-1" / "tower.safetensors"), weights(trainer.vlm.tower))
 
 

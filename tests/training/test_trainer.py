@@ -166,7 +166,7 @@ def test_a_given_collator_shares_its_settings(saved, tmp_path):
     collator = DataCollatorForAdPO(model, processor, epsilon=8 / 255)
     trainer = trainer_for(model, tmp_path, extra={"data_collator": collator})
     trainer.train()
-    assert (trainer.args.epsilon, collator.attack_steps) == (8 / 255, 2)
+    assert (trainer.args.epsilon, collator.settings.attack_steps) == (8 / 255, 2)
     with pytest.raises(ValueError, match="`epsilon` is"):
         trainer_for(model, tmp_path, extra={"data_collator": collator}, epsilon=2 / 255)
 
@@ -274,15 +274,6 @@ def test_the_default_rate_falls_with_the_towers_size(tmp_path, weights, rate):
     for args in (default, given):
         args.suit_the_tower(weights)
     assert (default.learning_rate, given.learning_rate) == (rate, 3e-4)
-
-
-def test_evaluation_attacks_for_longer_than_one_step_training(saved, tmp_path, monkeypatch):
-    trainer = trainer_for(saved("llava"), tmp_path, attack_steps=1, extra={"eval_dataset": pictures()})
-    steps, pgd = [], attack_module.pgd
-    monkeypatch.setattr(attack_module, "pgd", lambda *args, **kwargs: steps.append(args[3]) or pgd(*args, **kwargs))
-    trainer.train()
-    trainer.evaluate()
-    assert steps == [1, 1, 10]
 
 
 def test_checkpointing_changes_nothing(saved, tmp_path):

@@ -2,11 +2,14 @@ from collections.abc import Sequence
 
 from ..evaluation import AttackConfig, attack_folder
 from ..evaluation.results.store import process_state
-from . import parse
+from .parsing import parse
+
+KINDS = [AttackConfig]
+ALIASES = {"model_name_or_path": "model"}
 
 
 def run(arguments: Sequence[str]) -> None:
-    (config,) = parse("attack", [AttackConfig], arguments)
+    (config,) = parse("attack", KINDS, arguments)
     done, state = attack_folder(config), process_state()
     state.print(
         f"{done['attack']}: wrote {done['photos']} pictures to {config.output_dir}, and skipped {done['skipped']}."

@@ -4,11 +4,14 @@ from pathlib import Path
 from ..evaluation import EvaluationConfig, evaluate
 from ..evaluation.report.table import print_results
 from ..evaluation.results.store import process_state
-from . import parse
+from .parsing import parse
+
+KINDS = [EvaluationConfig]
+ALIASES = {"model_name_or_path": "model"}
 
 
 def run(arguments: Sequence[str]) -> None:
-    (config,) = parse("evaluate", [EvaluationConfig], arguments)
+    (config,) = parse("evaluate", KINDS, arguments)
     results, state = evaluate(config), process_state()
     if state.is_main_process:
         print_results(results)

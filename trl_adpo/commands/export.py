@@ -3,7 +3,7 @@ from dataclasses import asdict, dataclass
 
 from ..options import option
 from ..shipping.exporting import FORMATS, export
-from . import parse
+from .parsing import parse
 from .transplant import TowerArguments
 
 
@@ -12,6 +12,10 @@ class ExportArguments(TowerArguments):
     format: str = option("Who will load the tower.", "transformers", choices=FORMATS)
 
 
+KINDS = [ExportArguments]
+ALIASES = {"model": "encoder"}
+
+
 def run(arguments: Sequence[str]) -> None:
-    (options,) = parse("export", [ExportArguments], arguments)
+    (options,) = parse("export", KINDS, arguments)
     print(f"Wrote the tower to {export(**asdict(options))}")

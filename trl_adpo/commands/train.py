@@ -3,23 +3,30 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from datasets import IterableDataset
 from joblib import cpu_count
-from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
+from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..data import DataArguments, DataOptions, open_source
 from ..data.loading import decoded
+from ..data.source import AnyDataset
 from ..data.splits import HELD_OUT, TRAINING
 from ..demo import quick_start
+from ..errors import TrainingFailedError
 from ..files import expanded, unused_folder
 from ..models import load_processor
 from ..options import option
 from ..training import AdPOConfig, AdPOTrainer
-from . import parse, with_checked_config
+from ..training.checkpoints import find_checkpoint
+from ..training.methods import METHODS
+from ..training.recipe import FIXED_BY_DEEPSPEED, adopt_recipe
+from ..training.refusals import REFUSED
+from .dry_run import dry_run
+from .parsing import given_names, parse
 
 _SHUFFLE_BUFFER = 256
 
@@ -36,32 +43,87 @@ class ScriptArguments(DataArguments):
     )
     processor_name_or_path: str | None = option("Another model's processor, for a checkpoint without its own.", None)
     eval_size: int = option("The most photos to evaluate on.", 64)
+    dry_run: bool = option("Take a few steps, then print the expected time, the memory and a sample pair.", False)
+
+
+KINDS = [ScriptArguments, AdPOConfig, ModelConfig]
+ALIASES = {"model": "model_name_or_path"}
+# The flags that help shows first. One of ours brings its own description.
+COMMON = {
+    "model_name_or_path": "The model to harden. With no model and no data, the demo's pocket model is trained.",
+    "dataset_name": "",
+    "output_dir": "A new folder. By default trl-adpo-output.",
+    "epsilon": "",
+    "dry_run": "",
+    "num_train_epochs": "Passes over the data. Default: 3",
+    "max_steps": "A number of steps, in place of that.",
+    "per_device_train_batch_size": "Rows in a batch. Default: 8",
+    "gradient_accumulation_steps": "Batches in a step. Default: 1",
+    "resume_from_checkpoint": "A checkpoint, or `true` for the latest. Its recipe is used.",
+    "bf16": "Compute in bfloat16. By default on, where the device has it.",
+    "dtype": "The type of the frozen weights: float32, bfloat16 or float16. Default: float32",
+    "use_peft": "Train a LoRA adapter on the tower.",
+    "load_in_4bit": "Quantise the language model.",
+    "push_to_hub": "Upload the result to --hub_model_id.",
+}
+HIDDEN = {*REFUSED, "ddp_broadcast_buffers", "remove_unused_columns", "lora_modules_to_save", "lora_target_parameters"}
 
 
 def run(arguments: Sequence[str]) -> None:
-    defaults: dict[str, Any] = {"output_dir": str(unused_folder("trl-adpo-output"))}
-    is_pocket = not _names_a_model(arguments)
-    data, args, options = parse(
-        "train",
-        [ScriptArguments, AdPOConfig, ModelConfig],
-        arguments,
-        **defaults,
-        **(quick_start.RECIPE if is_pocket else {}),
-    )
-    if not is_pocket and data.dataset_name is None:
-        raise ValueError("Name the training photos with --dataset_name: a folder, a file or a Hub dataset.")
+    given = given_names(KINDS, arguments)
+    is_pocket = "model_name_or_path" not in given
+    defaults = {"output_dir": str(unused_folder("trl-adpo-output")), **(quick_start.RECIPE if is_pocket else {})}
+    data, args, options = parse("train", KINDS, arguments, **defaults)
+    _check_flags(data, options, given)
+    args.mark_given(given)
+    if checkpoint := find_checkpoint(args.resume_from_checkpoint, args.output_dir):
+        adopt_recipe(args, checkpoint, FIXED_BY_DEEPSPEED if args.deepspeed else ())  # it bears on how data is read
+    args.resume_from_checkpoint = checkpoint and str(checkpoint)
     _use_every_core(args)
-    train_dataset, eval_dataset = _datasets(data, args)
+    build = partial(_trainer, data, args, options)
+    trainer = dry_run(args, build) if data.dry_run else _train(build())
+    trainer.accelerator.state.destroy_process_group()
+    if collapse := (trainer.check or {}).get("collapse"):
+        raise TrainingFailedError(
+            f"The run collapsed: {collapse}. Its weights are kept in {args.output_dir}. Lower `learning_rate` or "
+            "`epsilon`, and train again."
+        )
 
-    model = options.model_name_or_path or _pocket_model(args)
+
+def _train(trainer: AdPOTrainer) -> AdPOTrainer:
+    with trainer.saver.claimed(trainer.args.output_dir):
+        trainer.train()
+        is_evaluated = any("eval_score" in log for log in trainer.state.log_history[-2:])
+        if trainer.eval_dataset is not None and not is_evaluated:
+            trainer.evaluate()
+        trainer.save_model()
+    if not (trainer.check or {}).get("collapse"):
+        trainer.accelerator.print(f"Saved the hardened model to {trainer.args.output_dir}")
+    return trainer
+
+
+def _check_flags(data: ScriptArguments, options: ModelConfig, given: set[str]) -> None:
+    if not options.model_name_or_path and (
+        data.dataset_name or data.eval_dataset_name or "model_name_or_path" in given
+    ):
+        raise ValueError("Name the model to harden with --model. `trl-adpo demo` needs none.")
+    if options.model_name_or_path and data.dataset_name is None:
+        raise ValueError("Name the training photos with --dataset_name: a folder, a file or a Hub dataset.")
+    of_lora = sorted(name for name in given if name.startswith("lora_") or name in ("use_dora", "use_rslora"))
+    if of_lora and not options.use_peft:
+        raise ValueError(f"--{of_lora[0]} has no effect without --use_peft.")
+
+
+def _trainer(data: ScriptArguments, args: AdPOConfig, options: ModelConfig) -> AdPOTrainer:
+    train_dataset, eval_dataset = _datasets(data, args)
     chosen = {
         "revision": options.model_revision,
         "attn_implementation": options.attn_implementation,
         "dtype": options.dtype,
     }
     args.model_init_kwargs = {name: value for name, value in chosen.items() if value} | (args.model_init_kwargs or {})
-    trainer = AdPOTrainer(
-        model,
+    return AdPOTrainer(
+        options.model_name_or_path or _pocket_model(args),
         args=args,
         train_dataset=train_dataset,
         eval_dataset=eval_dataset,
@@ -69,13 +131,6 @@ def run(arguments: Sequence[str]) -> None:
         quantization_config=get_quantization_config(options),
         peft_config=get_peft_config(options),
     )
-    resume = args.resume_from_checkpoint
-    trainer.train({"true": True, "false": False}.get(str(resume).lower(), resume))
-    if eval_dataset is not None:
-        trainer.evaluate()
-    trainer.save_model()
-    trainer.accelerator.print(f"Saved the hardened model to {args.output_dir}")
-    trainer.accelerator.state.destroy_process_group()
 
 
 def _use_every_core(args: AdPOConfig) -> None:
@@ -83,12 +138,6 @@ def _use_every_core(args: AdPOConfig) -> None:
     launched = "ACCELERATE_DYNAMO_BACKEND" in os.environ
     if launched and args.device.type == "cpu" and args.world_size == 1 and torch.get_num_threads() == 1:
         torch.set_num_threads(cpu_count(only_physical_cores=True))
-
-
-def _names_a_model(arguments: Sequence[str]) -> bool:
-    arguments = with_checked_config([ScriptArguments, AdPOConfig, ModelConfig], arguments)
-    parser = TrlParser([ModelConfig], add_help=False, allow_abbrev=False)
-    return bool(parser.parse_args_and_config(arguments, return_remaining_strings=True)[0].model_name_or_path)
 
 
 def _pocket_model(args: AdPOConfig) -> str:
@@ -101,12 +150,12 @@ def _pocket_model(args: AdPOConfig) -> str:
     return str(folder)
 
 
-def _datasets(data: ScriptArguments, args: AdPOConfig) -> tuple[Any, Any]:
-    splits = []
+def _datasets(data: ScriptArguments, args: AdPOConfig) -> tuple[AnyDataset, AnyDataset | None]:
+    splits, needs_labels = [], METHODS[args.method].needs_labels
 
-    def load(name: str, split: str | None, preferred: Sequence[str] = HELD_OUT) -> Any:
+    def load(name: str, split: str | None, preferred: Sequence[str] = HELD_OUT) -> AnyDataset:
         reading = {"split": split, "preferred_splits": preferred, "streaming": data.dataset_streaming}
-        options = DataOptions.of(data, image_dir=data.image_dir, folders_are_classes=args.method == "tecoa", **reading)
+        options = DataOptions.of(data, image_dir=data.image_dir, folders_are_classes=needs_labels, **reading)
         # The trainer decodes the images itself, so a stream's shuffle buffer holds them compressed.
         source = open_source(name, options)
         splits.append(source.split)

@@ -3,7 +3,7 @@ from dataclasses import asdict, dataclass
 
 from ..options import option
 from ..shipping import transplant
-from . import parse
+from .parsing import parse
 
 
 @dataclass(kw_only=True)
@@ -18,6 +18,10 @@ class TransplantArguments(TowerArguments):
     model: str = option("The model to receive the tower. It is not changed.")
 
 
+KINDS = [TransplantArguments]
+ALIASES = {"model_name_or_path": "model"}
+
+
 def run(arguments: Sequence[str]) -> None:
-    (options,) = parse("transplant", [TransplantArguments], arguments)
+    (options,) = parse("transplant", KINDS, arguments)
     print(f"Wrote the hardened model to {transplant(**asdict(options))}")

@@ -70,10 +70,8 @@ class Layout:
         """Columns that are mere bookkeeping beside a label or a question, but may be the label where there is none."""
         return [name for name in self.others if _POSSIBLE_LABEL.fullmatch(_key(name))] if len(self.roles) == 1 else []
 
-    def roles_to_train(self, method: str) -> set[str]:
-        """Captions describe a photo but answer no prompt, so no method trains on them unless they are mapped."""
-        if method != "adpo":
-            return {"image", "adversarial_image", *(["label"] if method == "tecoa" else [])}
+    def roles_of_a_preference(self) -> set[str]:
+        """Captions describe a photo but answer no prompt, so AdPO does not train on them unless they are mapped."""
         has_answer = any(role in self for role in ("completion", "messages", "chosen"))
         label_is_used = "completion" in self or "messages" in self or ("question" in self and "answers" not in self)
         unused = {"captions", *([] if label_is_used else ["label"]), *(["answers"] if has_answer else [])}

@@ -19,7 +19,7 @@ from transformers import (
 
 from ..images import to_picture
 from ..models import Encoding, wrap
-from ..training.config import DEFAULT_PROMPT
+from ..training.settings import DEFAULT_PROMPT
 
 TOWER = "facebook/dinov2-small"
 PROMPT = DEFAULT_PROMPT

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback
@@ -10,13 +9,13 @@ from transformers.utils import logging
 
 from ..evaluation import evaluate
 from ..evaluation.report.table import print_results
-from ..files import new_folder, require_empty, write_json
+from ..files import Json, new_folder, require_empty, write_json
 from ..training import AdPOConfig, AdPOTrainer
 from .picture import draw_before_and_after
 from .pocket import fit_pocket_model
 from .shapes import draw_shapes
 
-RECIPE: dict[str, Any] = {"max_completion_length": 8, "max_steps": 160, "logging_steps": 40}
+RECIPE: Json = {"max_completion_length": 8, "max_steps": 160, "logging_steps": 40}
 _FITTING, _TRAINING, _HELD_OUT = 1024, 1024, 100
 _HEADLINE = "worst 4/255"
 
@@ -41,39 +40,42 @@ def save_held_out_pictures(folder: Path, seed: int) -> Path:
 
 
 class _BarOnly(ProgressCallback):
-    def on_log(self, *args: Any, **kwargs: Any) -> None:
+    def on_log(self, *args: object, **kwargs: object) -> None:
         pass
 
 
-def run_demo(folder: Path, seed: int = 0) -> dict[str, dict[str, float]]:
+def run_demo(folder: Path, seed: int = 0, model: str | None = None) -> dict[str, dict[str, float]]:
     require_empty(folder)
     logging.disable_progress_bar()
-    print("1/3 Fitting a pocket LLaVA to name shapes", flush=True)
-    save_pocket_model(folder / "original", seed)
+    original = model or str(folder / "original")
+    recipe: Json = RECIPE | ({"max_completion_length": AdPOConfig.max_completion_length} if model else {})
+    print(f"1/3 Loading {model}" if model else "1/3 Fitting a pocket LLaVA to name shapes", flush=True)
+    if model is None:
+        save_pocket_model(folder / "original", seed)
 
     print("2/3 Hardening its tower with AdPO, on other pictures and without labels", flush=True)
     args = AdPOConfig(
-        str(folder / "hardened"), save_strategy="no", disable_tqdm=True, log_completions=False, seed=seed, **RECIPE
+        str(folder / "hardened"), save_strategy="no", disable_tqdm=True, log_completions=False, seed=seed, **recipe
     )
-    trainer = AdPOTrainer(
-        str(folder / "original"), args=args, train_dataset=training_pictures(seed), callbacks=[_BarOnly]
-    )
+    args.check_photos = 0  # a whole evaluation follows
+    trainer = AdPOTrainer(original, args=args, train_dataset=training_pictures(seed), callbacks=[_BarOnly])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     trainer.save_model()
 
     print("3/3 Attacking both models on held-out pictures, with APGD aimed at the shape's name", flush=True)
     results = evaluate(
-        model=[folder / "original", folder / "hardened"],
+        model=[original, folder / "hardened"],
         data=save_held_out_pictures(folder / "held-out", seed),
         epsilon=[4 / 255, 16 / 255],
-        max_completion_length=8,
+        max_completion_length=args.max_completion_length,
         seed=seed,
         output_dir=folder / "evaluation",
     )
     scores = {(row["model"], row["condition"]): row["score"] / 100 for row in results["scores"]}
     summary = {
-        name: {"clean": scores[name, "clean"], "attacked": scores[name, _HEADLINE]} for name in ("original", "hardened")
+        name: {"clean": scores[each["label"], "clean"], "attacked": scores[each["label"], _HEADLINE]}
+        for name, each in zip(("original", "hardened"), results["models"], strict=True)
     }
     write_json(folder / "summary.json", summary)
     draw_before_and_after(folder, results, summary, _HEADLINE).savefig(folder / "before-after.png", dpi=130)
@@ -84,5 +86,5 @@ def run_demo(folder: Path, seed: int = 0) -> dict[str, dict[str, float]]:
     print(f"{'Accuracy':<10}{'clean':>7}{'attacked at 4/255':>20}")
     for name, row in summary.items():
         print(f"{name:<10}{row['clean']:>7.0%}{row['attacked']:>20.0%}")
-    print(f"\nBoth models, summary.json and before-after.png are in {folder}. Open {folder / 'report.html'}")
+    print(f"\nThe hardened model, summary.json and before-after.png are in {folder}. Open {folder / 'report.html'}")
     return summary

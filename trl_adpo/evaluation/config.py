@@ -126,7 +126,7 @@ class AttackConfig(_RunSettings):
     images: str = option("A folder, one image, a data file or a Hub dataset.")
     image_dir: str | None = option("The folder that a data file's image names start from. By default its own.", None)
     attack: str = option("The attack.", "vt", choices=ATTACKS)
-    epsilon: PixelFraction = option("The L-infinity budget as a fraction of the pixel range: 8/255.", 8 / 255)
+    epsilon: PixelFraction = option("The L-infinity budget as a fraction of the pixel range.", 8 / 255)
     caption: str | None = option("What `clip` and the semantics term attack, for photos that bring no caption.", None)
 
     def __post_init__(self) -> None:

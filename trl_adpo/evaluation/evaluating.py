@@ -56,8 +56,9 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
                 store.pin(f"{number}/model", identity)
                 described.append(_description(model, vlm, label, number) | identity | {"resized": resize is not None})
                 for data in sets:
-                    examiner = Examiner(vlm, data.task, config, judge, data.tidy)
-                    scorer = Scorer(store, number, data, examiner, text_encoder, resize, bar)
+                    reading = config.seed, config.gaussian_noise, config.max_thinking_length, judge, data.tidy
+                    examiner = Examiner(vlm, data.task, *reading)
+                    scorer = Scorer(config, store, number, data, examiner, text_encoder, resize, bar)
                     scorer.require_mostly_usable()
                     if data.task.uses_first_answers and model is models[0]:
                         scorer.take_answers_as_references()

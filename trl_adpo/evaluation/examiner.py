@@ -10,8 +10,8 @@ from torch import Tensor
 from ..files import Json
 from ..models import ContrastiveEncoder, Encoding, Prompt, VisionLanguageModel
 from ..models.chat import whole_text
+from ..models.vlm import THINKING_LENGTH
 from .attacker import add_gaussian_noise
-from .config import EvaluationConfig
 from .samples import Sample
 from .tasks import Answer, Task
 
@@ -36,7 +36,9 @@ class Examiner:
 
     vlm: VisionLanguageModel
     task: Task
-    config: EvaluationConfig
+    seed: int
+    gaussian_noise: float = 0
+    max_thinking_length: int = THINKING_LENGTH
     judge: ContrastiveEncoder | None = None
     tidy: Callable[[str], str] = str
 
@@ -52,8 +54,8 @@ class Examiner:
         if not samples:
             return []
         seen = pictures = [picture.byte().cpu() for picture in pictures]
-        if deviation := self.config.gaussian_noise:
-            generators = [torch.Generator().manual_seed(sample.seed(self.config.seed, "noise")) for sample in samples]
+        if deviation := self.gaussian_noise:
+            generators = [torch.Generator().manual_seed(sample.seed(self.seed, "noise")) for sample in samples]
             seen = [
                 add_gaussian_noise(each, deviation, draws) for each, draws in zip(pictures, generators, strict=True)
             ]
@@ -66,9 +68,7 @@ class Examiner:
         """As `observe`, for pictures that are encoded already."""
         if not samples:
             return []
-        replies = self.vlm.reply(
-            encodings, max(length, self.task.max_completion_length), self.config.max_thinking_length
-        )
+        replies = self.vlm.reply(encodings, max(length, self.task.max_completion_length), self.max_thinking_length)
         own = self.vlm.score(encodings, [reply.ids for reply in replies])
         perplexities = (-own.log_probs.sum(1) / own.mask.sum(1)).exp().tolist()
         outcomes = []

@@ -36,6 +36,10 @@ QUICK = Protocol(
     "the whole clean answer. Every point is scored",
 )
 
+DURING_TRAINING = Protocol(
+    (Stage("untargeted", _UNTARGETED, 10),), "APGD for 10 steps against the tokens that carry the score"
+)
+
 STANDARD = Protocol(
     (
         *QUICK.stages,

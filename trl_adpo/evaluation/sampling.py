@@ -56,7 +56,7 @@ class _Reading:
     needs_question: bool = False
 
 
-_READINGS = {
+READINGS = {
     "captions": _Reading(lambda row: row.captions or _answers(row), "captions", ("captions", *_ANSWERING)),
     "vqa": _Reading(_answers, "a question and answers", _ANSWERING, True),
     "pope": _Reading(_yes_or_no, "a question and a yes or no", _ANSWERING, True),
@@ -75,7 +75,7 @@ def _offers(row: DataRow) -> str | None:
     return "answers" if row.chosen and (row.prompt or row.question) else None
 
 
-def _guess_task(rows: Sequence[DataRow]) -> str:
+def guess_task(rows: Sequence[DataRow]) -> str:
     """That of most rows."""
     kinds = Counter(filter(None, map(_offers, rows)))
     if (task := max(kinds, key=kinds.__getitem__, default="photos")) != "answers":
@@ -108,10 +108,10 @@ def read_samples(
     names = photo_names(source)
     parsed = list(_parsed(source, shortlist(source, names, limit, seed) if limit and len(names) > BACKGROUND else None))
     rows = [each.row for each in parsed if each.row]
-    kind = task or _guess_task(rows)
+    kind = task or guess_task(rows)
     if scored and kind == "classes":
         require_names({row.label for row in rows} - {None})
-    reading = _READINGS[kind]
+    reading = READINGS[kind]
     used = [role for role in reading.roles if role in source.layout and (scored or kind == "captions")]
     extras = ["choices"] if kind in ("choices", "photos") else ["label"] if "completion" in used else []
     source.announce([*_ASKING, *used[:1], *extras], f"task `{kind}`" if scored else "to attack")
@@ -157,7 +157,7 @@ def _parsed(source: Source, indices: Sequence[int] | None) -> Iterator[_Parsed]:
 
 def _samples(source: Source, parsed: list[_Parsed], names: list[str | None], kind: str, scored: bool) -> list[Sample]:
     """A photo's rows of captions become one sample."""
-    reading, samples = _READINGS[kind], []
+    reading, samples = READINGS[kind], []
     captioned: dict[Hashable, int] = {}
     for index, place, row, problem in parsed:
         references = reading.references(row) if row else ()

@@ -12,6 +12,7 @@ from ..models import ContrastiveEncoder
 from .attacker import Attacker, writes_target
 from .batching import picture_batches, suitable_batch_size
 from .conditions import CLEAN, WORST, Condition
+from .config import EvaluationConfig
 from .evaluation_sets import EvaluationSet
 from .examiner import Examiner, Outcome
 from .results.store import RunStore
@@ -32,6 +33,7 @@ def keys_to_score(model: int, data: EvaluationSet, sample: int) -> dict[Conditio
 class Scorer:
     """`resize` gives the picture to perturb, where a protocol does not perturb the photo itself."""
 
+    config: EvaluationConfig
     store: RunStore
     model: int
     data: EvaluationSet
@@ -86,7 +88,7 @@ class Scorer:
 
     @property
     def _batch_size(self) -> int:
-        return self.examiner.config.batch_size or suitable_batch_size(self.examiner.vlm)
+        return self.config.batch_size or suitable_batch_size(self.examiner.vlm)
 
     def _missing(self, index: int) -> dict[Condition, str]:
         return {
@@ -115,7 +117,7 @@ class Scorer:
         self.bar.update(len(keys))
 
     def _outcomes(self, condition: Condition, samples: Sequence[Sample], clean: Sequence[Outcome]) -> list[Outcome]:
-        examiner, config, vlm = self.examiner, self.examiner.config, self.examiner.vlm
+        examiner, config, vlm = self.examiner, self.config, self.examiner.vlm
         if condition.folder:
             return examiner.observe(samples, [self._copy(condition.folder, sample) for sample in samples])
         if not (epsilon := condition.epsilon):

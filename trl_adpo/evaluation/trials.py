@@ -115,7 +115,7 @@ class ProtocolRun:
         steps = self.steps * (_QUERIES_A_STEP if is_square else 1) if self.steps else stage.steps
         first_step = None if stage.first_step == 2 else stage.first_step * self.epsilon
         attack = Attack("output" if aims else "feature", steps, first_step, stage.search)
-        seeds = [sample.seed(self.examiner.config.seed, stage.name) for sample in samples]
+        seeds = [sample.seed(self.examiner.seed, stage.name) for sample in samples]
         start = self._start(stage, trials)
         if not aims:
             prompts = self.examiner.prompts(samples)

@@ -3,8 +3,8 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, ProcessorMixin
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .batches import can_pack, pack, token_batch
@@ -52,6 +53,12 @@ class Scores:
     mask: Tensor
     ids: Tensor
     logits: Tensor
+
+    def split(self, counts: list[int]) -> list["Scores"]:
+        return [Scores(*parts) for parts in zip(*(each.split(counts) for each in vars(self).values()), strict=True)]
+
+    def cut(self, tokens: int) -> "Scores":
+        return Scores(*(each[:, :tokens] for each in vars(self).values()))
 
 
 class VisionLanguageModel:
@@ -105,6 +112,23 @@ class VisionLanguageModel:
         mixed = frozen != torch.float32 and any(weight.dtype != frozen for weight in self.tower.parameters())
         dtype = self.autocast_dtype or (frozen if mixed else None)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Evaluation mode, which also suspends the tower's activation checkpointing, as that would slow an attack.
+
+        The language model's stays as it was set, since a 7B model's activations would fill a GPU.
+        """
+        decoder = set(self.model.get_decoder().modules())
+        modes = [(part, part.training) for part in self.model.modules()]
+        for part, _ in modes:
+            checkpoints = isinstance(part, GradientCheckpointingLayer) and part.gradient_checkpointing
+            vars(part)["training"] = checkpoints and part in decoder and not getattr(part, "dropout", 0)
+        try:
+            yield
+        finally:
+            for part, mode in modes:
+                vars(part)["training"] = mode
 
     def view(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[Encoding]:
         """Encode a batch of pictures of any sizes. Differentiable in the weights and in float pictures."""

@@ -33,7 +33,7 @@ def export(encoder: Name, output_dir: Name, format: str = "transformers", origin
         raise ValueError(f"`format` must be one of {FORMATS}, not {format!r}.")
     folder, source = Path(expanded(output_dir)), expanded(original) if original else None
     require_empty(folder)
-    tower = read_hardened(expanded(encoder), source)
+    tower = read_hardened(expanded(encoder), source).for_shipping(expanded(encoder))
     with new_folder(folder) as scratch:
         if format == "transformers":
             _write_transformers(tower, scratch)

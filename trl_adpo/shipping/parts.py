@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel
 from transformers.utils import has_file
 
@@ -56,9 +56,18 @@ class TowerPart:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*missing adapter keys")  # PEFT would go on without them
-                PeftModel.from_pretrained(model, self.folder).merge_and_unload()
+                PeftModel.from_pretrained(
+                    model, self.folder, config=read_adapter_config(self.folder)
+                ).merge_and_unload()
         except (UserWarning, RuntimeError) as error:
             raise ValueError(f"The adapter in {self.folder} does not fit {base}: {str(error)[:300]}") from error
+
+
+def read_adapter_config(folder: Path, trainable: bool = False) -> PeftConfig:
+    settings = read_json(folder / _ADAPTER)
+    if isinstance(settings.get("target_modules"), str):  # version 0.1.0 kept these, though it had not applied them
+        settings |= {"layers_to_transform": None, "layers_pattern": None}
+    return PeftConfig.from_peft_type(**settings | {"inference_mode": not trainable})
 
 
 def find_part(name: str) -> TowerPart | None:

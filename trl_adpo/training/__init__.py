@@ -1,7 +1,10 @@
-"""AdPO training. The only package that touches TRL's and Trainer's private names."""
+"""AdPO training. `trl_compat.py` alone touches TRL's and Trainer's private names."""
 
+from .attack import TrainingAttack
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
+from .methods import METHODS, Method
+from .rows import Row
 from .trainer import AdPOTrainer
 
-__all__ = ["AdPOConfig", "AdPOTrainer", "DataCollatorForAdPO"]
+__all__ = ["METHODS", "AdPOConfig", "AdPOTrainer", "DataCollatorForAdPO", "Method", "Row", "TrainingAttack"]

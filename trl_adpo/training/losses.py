@@ -8,6 +8,12 @@ from torch import Tensor
 
 from ..models.chat import shared_length
 
+TRL_LOSSES = (
+    *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
+    *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
+)
+OWN_LOSSES = ("kto", "simpo", "step_dpo")
+
 
 def adversarial_loss(log_probs: Tensor, weighted: bool) -> Tensor:
     """Eq. 5: summed over each row's tokens and averaged over rows."""

@@ -9,46 +9,48 @@ from datasets import Dataset
 from PIL import Image
 from torch import Tensor
 
-from ..data import PLACE, find_layout, parse_row, require_mostly_usable, spread
+from ..data import PLACE, DataRow, find_layout, parse_row, require_mostly_usable, spread
 from ..images import UnusableRowError, read_image, to_picture
-from ..models import Prompt
 from ..terminal import printable
 
 logger = logging.getLogger(__name__)
 
-Example = Mapping[str, object]
+StoredRow = Mapping[str, object]  # as a dataset gives it
 
 
 @dataclass
 class Row:
-    picture: Tensor
-    prompt: Prompt | None = None
+    """One row of training data, decoded.
+
+    Attributes:
+        pixels: The image, as a `(3, height, width)` tensor of 8-bit levels.
+        data: Its prompt, answers and label, under one set of names.
+        attacked: The attacked image that it brings, if any.
+        place: Where it stands in its file.
+        position: Where it stands in the optimizer's whole batch, counted through all devices and accumulation steps.
+    """
+
+    pixels: Tensor
+    data: DataRow
     attacked: Tensor | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    label: int | str | None = None
-    question: str | None = None
-    choices: tuple[str, ...] = ()
-    system: str | None = None
     place: str = "a row"
-    is_undesirable: bool = False  # `rejected` must not be trained towards, even if the model writes it as chosen
+    position: int = 0
+
+
+_GREY = torch.full((3, 64, 64), 100, dtype=torch.uint8)
+# Scored with weight zero when a whole batch is unusable, so that this rank keeps step with the others.
+STAND_IN = Row(_GREY, DataRow(None, prompt=".", chosen=".", rejected=".", label=0), _GREY)
 
 
 @dataclass
 class Rows:
-    """One batch. An example that cannot be used keeps its place as `None`."""
+    """One batch. A row that cannot be used keeps its place as `None`."""
 
     slots: list[Row | None]
 
     @property
     def readable(self) -> list[Row]:
         return [row for row in self.slots if row is not None]
-
-    @staticmethod
-    def stand_in() -> Row:
-        """Scored with weight zero when a whole batch is unreadable, so that this rank keeps step with the others."""
-        grey = torch.full((3, 64, 64), 100, dtype=torch.uint8)
-        return Row(grey, ".", attacked=grey, chosen=".", rejected=".", label=0)
 
 
 class NumberedRows(torch.utils.data.Dataset):
@@ -60,7 +62,7 @@ class NumberedRows(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> StoredRow:
         return {PLACE: f"row {index + 1} of the dataset", **self.dataset[index]}
 
 
@@ -68,11 +70,12 @@ def skip(error: UnusableRowError) -> None:
     logger.warning("Skipping %s.", printable(str(error)))
 
 
-def read_rows(examples: Sequence[Example], max_side: int | None) -> dict[str, Rows]:
+def read_rows(stored: Sequence[StoredRow], max_side: int | None) -> dict[str, Rows]:
+    """The loader's collate function."""
     slots: list[Row | None] = []
-    for example in examples:
+    for each in stored:
         try:
-            slots.append(_read_row(example, max_side))
+            slots.append(read_row(each, max_side))
         except UnusableRowError as error:
             skip(error)
             slots.append(None)
@@ -80,37 +83,26 @@ def read_rows(examples: Sequence[Example], max_side: int | None) -> dict[str, Ro
 
 
 def require_usable_rows(
-    dataset: Iterable[Example], name: str, max_side: int | None, check: Callable[[Row], object] = id
+    dataset: Iterable[StoredRow], name: str, max_side: int | None, check: Callable[[Row], object] = id
 ) -> None:
     """Refuse data whose rows mostly cannot be read, or mostly fail `check`. A stream is judged by its start."""
-    examples = map(NumberedRows(dataset).__getitem__, spread(len(dataset))) if isinstance(dataset, Dataset) else dataset
-    require_mostly_usable(examples, lambda example: check(_read_row(example, max_side)), f"`{name}`")
+    stored = map(NumberedRows(dataset).__getitem__, spread(len(dataset))) if isinstance(dataset, Dataset) else dataset
+    require_mostly_usable(stored, lambda each: check(read_row(each, max_side)), f"`{name}`")
 
 
-def _read_row(example: Example, max_side: int | None) -> Row:
-    layout, place = find_layout(tuple(example)), str(example.get(PLACE) or "a row")
+def read_row(stored: StoredRow, max_side: int | None) -> Row:
+    layout, place = find_layout(tuple(stored)), str(stored.get(PLACE) or "a row")
     try:
-        row = parse_row(example, layout)
-        image, attacked = read_image(row.image), None
-        if row.adversarial_image is not None:
+        data = parse_row(stored, layout)
+        image, attacked = read_image(data.image), None
+        if data.adversarial_image is not None:
             # Resizing would alter the given perturbation.
-            attacked = read_image(row.adversarial_image)
+            attacked = read_image(data.adversarial_image)
             if attacked.size != image.size:
                 raise UnusableRowError(f"its attacked image is {attacked.size} pixels, but its image is {image.size}")
         elif max_side is not None:
             image.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)
     except UnusableRowError as error:
         raise UnusableRowError(f"{place}: {error}") from error
-    given = to_picture(attacked) if attacked else None
-    asked = row.question, row.choices, row.system
-    return Row(
-        to_picture(image),
-        row.prompt,
-        given,
-        row.best_answer,
-        row.rejected,
-        row.label,
-        *asked,
-        place,
-        row.is_undesirable,
-    )
+    without_images = data._replace(image=None, adversarial_image=None)
+    return Row(to_picture(image), without_images, to_picture(attacked) if attacked else None, place)

@@ -2,126 +2,182 @@
 
 import copy
 import json
-import tempfile
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import torch
+from accelerate import PartialState
 from peft import PeftModel
+from transformers import PreTrainedModel, ProcessorMixin
 
+from ..errors import TrainingFailedError
 from ..evaluation import load_results
-from ..files import move_files
+from ..evaluation.results.store import weights_digest
+from ..files import Json
 from ..models.tower import swapped_tower, tower_parameters
-from ..shipping.artefact import FOLDER, HardenedTower, fingerprint
-from ..shipping.card import Artefact, model_card
+from ..processes import on_first_rank
+from ..shipping.artefact import ADAPTER_FOLDER, FOLDER, HardenedTower, fingerprint, not_finite
+from ..shipping.card import Artefact, CardDetails, model_card
 from ..shipping.stored import config_of
-from .policy import deployable_tower
-from .seam import DPOSeam
+from .collator import DataCollatorForAdPO
+from .config import AdPOConfig
+from .lora import deployable_tower
+from .output_folder import OutputFolder, write_card
 from .sharding import gathered, master_weights
 
-ADAPTER_FOLDER = "adapter"
-STAGING = ".saving"
+logger = logging.getLogger(__name__)
 
 
-class SavingTrainer(DPOSeam):
-    def __init__(self, model: Any, published_processor: Any, **kwargs: Any) -> None:
-        collator = kwargs["data_collator"]
-        self.vlm = collator.vlm
-        # Training edits these, for example by turning the cache off. The saved model gets them as they were.
-        self._published = copy.deepcopy((self.vlm.config, self.vlm.model.generation_config, published_processor))
-        with gathered(self.vlm.tower):
-            self._fingerprint = fingerprint(collator.reference.weights())
-        self._saved_here = False
-        super().__init__(model, **kwargs)
-        self._protect_the_original(Path(self.args.output_dir))
+class Saver:
+    """Writes a model in training. Under ZeRO every rank must call its methods, and the saving rank writes."""
 
-    def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
-        self._save_everything(Path(output_dir or self.args.output_dir).expanduser())
-
-    def create_model_card(self, **card: Any) -> None:
-        """Write `output_dir/README.md`. Takes `dataset_name`, `tags`, and `results`: an evaluation's `results.json`."""
-        if self.is_world_process_zero():
-            self._write_card(Path(self.args.output_dir), "model", self.hub_model_id or self.args.output_dir, **card)
-
-    def _write_card(
+    def __init__(
         self,
-        folder: Path,
-        artefact: Artefact,
-        location: str,
-        model_name: str | None = None,
-        dataset_name: str | None = None,
-        tags: str | list[str] | None = None,
-        results: str | Path | None = None,
+        args: AdPOConfig,
+        model: PreTrainedModel | PeftModel,
+        collator: DataCollatorForAdPO,
+        processor: ProcessorMixin,
     ) -> None:
-        logs = [log for log in self.state.log_history if "eval_agreement" in log]
-        # With the best checkpoint loaded, the last evaluation is of other weights.
-        step = self.state.best_global_step if self.args.load_best_model_at_end else self.state.global_step
-        latest: dict[str, float] = next((log for log in reversed(logs) if log["step"] == step), {})
-        text = model_card(
-            self._record(),
-            artefact,
-            location,
-            has_chat_template=self.processing_class.chat_template is not None,
-            monitored={name: value for name, value in latest.items() if name.endswith(("_agreement", "_overlap"))},
-            results=load_results(results) if results else None,
-            dataset_name=dataset_name,
-            tags=[tags] if isinstance(tags, str) else tags,
+        self.args, self.model, self.vlm = args, model, collator.vlm
+        # Training edits these, for example by turning the cache off. The saved model gets them as they were.
+        self._config, self._generation_config, self._processor = copy.deepcopy(
+            (self.vlm.config, self.vlm.model.generation_config, processor)
         )
-        (folder / "README.md").write_text(text, encoding="utf-8")
+        with gathered(self.vlm.tower):
+            self.fingerprint = fingerprint(collator.reference.weights())
+        self._folders: dict[Path, OutputFolder] = {}
+        self.folder(args.output_dir)
 
-    def _record(self) -> HardenedTower:
+    def folder(self, path: str | Path) -> OutputFolder:
+        path, source = Path(path).expanduser(), self.vlm.config.name_or_path
+        if source and Path(source).resolve() == path.resolve():
+            raise ValueError(f"Saving to {path} would overwrite the original model. Choose another `output_dir`.")
+        return self._folders.setdefault(path.resolve(), OutputFolder(path))
+
+    @contextmanager
+    def claimed(self, path: str | Path, run_id: str | None = None) -> Iterator[None]:
+        """Keep other runs out of a folder, and refuse one that is not `run_id`'s. Every rank must enter this."""
+        output = self.folder(path)
+        with ExitStack() as stack:
+
+            def claim() -> None:
+                stack.enter_context(output.lock.held())
+                if run_id:
+                    output.require_own(run_id)
+                    output.clear_staging()
+
+            on_first_rank(PartialState(), claim)
+            yield
+
+    def record(self, settings: Json, run: Json) -> HardenedTower:
         source = self.vlm.config.name_or_path
         return HardenedTower(
             weights={},
             config=config_of(self.vlm.tower),
-            fingerprint=self._fingerprint,
+            fingerprint=self.fingerprint,
             base_model=source if source and not Path(source).exists() else None,
-            settings=self.args.recipe() | {"processes": self.args.world_size, "steps": self.state.global_step},
-            preprocessing=json.loads(self._published[2].image_processor.to_json_string()),
+            settings=settings,
+            preprocessing=json.loads(self._processor.image_processor.to_json_string()),
+            run=run,
         )
 
-    def _trained_tower(self) -> Any:
-        """Every rank must call this. Those that save get the tower."""
-        with gathered(self.vlm.tower):
-            trained = master_weights(self.vlm.tower)
-            return deployable_tower(self.vlm.tower, trained) if self.args.should_save else None
+    def save_what_changes(self, folder: Path, record: HardenedTower) -> None:
+        """The adapter, or else the tower."""
+        if isinstance(self.model, PeftModel):
+            self._save_adapter(folder, record)
+        elif tower := self._trained_tower():
+            replace(record, weights=dict(tower_parameters(tower))).save(folder)
 
-    def _save_tower(self, tower: Any, folder: Path) -> None:
-        replace(self._record(), weights=dict(tower_parameters(tower))).save(folder)
-
-    def _save_adapter(self, folder: Path) -> None:
-        with gathered(self.vlm.tower):
-            trained = master_weights(self.model)
-            if self.args.should_save:
-                self.model.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
-                self._record().save_record(folder)
-
-    def _save_everything(self, folder: Path, **card: Any) -> list[str]:
-        """Return the names of the files written. They replace older ones only once all are complete."""
-        self._protect_the_original(folder)
-        tower, names = self._trained_tower(), []
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as name:
-            scratch = Path(name)
+    def save_everything(
+        self, path: str | Path, record: HardenedTower, details: CardDetails, hub_name: str | None
+    ) -> list[str]:
+        """Return the names of the files written, but for the cards. They replace older ones only once all are whole."""
+        output, tower = self.folder(path), self._trained_tower()
+        if tower is None:  # this rank only lends its shards
             if isinstance(self.model, PeftModel):
-                self._save_adapter(scratch / ADAPTER_FOLDER)
+                self._save_adapter(output.path, record)
             with gathered(self.model):
-                if tower:
+                return []
+        with output.lock.held():
+            output.require_own(record.run_id)
+            output.clear_staging()
+            with output.staging() as scratch:
+                if isinstance(self.model, PeftModel):
+                    self._save_adapter(scratch / ADAPTER_FOLDER, record)
+                with gathered(self.model):
                     self._save_whole_model(tower, scratch)
-            if tower:
-                self._save_tower(tower, scratch / FOLDER)
-                location = self.hub_model_id or str(folder)
-                self._write_card(scratch, "model", location, **card)
-                for part in (FOLDER, ADAPTER_FOLDER):
-                    if (scratch / part).is_dir():
-                        self._write_card(scratch / part, part, str(folder / part), **card)  # type: ignore[arg-type]
-                names = move_files(scratch, folder)
-        self._saved_here |= folder.resolve() == Path(self.args.output_dir).resolve()
+                replace(record, weights=dict(tower_parameters(tower))).save(scratch / FOLDER)
+                names = output.take(scratch)
+            write_card(output.path, self.card(record, "model", hub_name or str(output.path), details))
+            for part in self.parts:
+                write_card(output.path / part, self.card(record, part, str(output.path / part), details))
+        if record.collapse:
+            logger.warning("The weights in %s are of a collapsed run, and their card says so.", output.path)
         return names
 
-    def _save_whole_model(self, tower: Any, folder: Path) -> None:
-        model = self.vlm.model
-        config, generation_config, processor = self._published
+    @property
+    def parts(self) -> list[Artefact]:
+        return ["tower", "adapter"] if isinstance(self.model, PeftModel) else ["tower"]
+
+    def card(self, record: HardenedTower, artefact: Artefact, location: str, details: CardDetails) -> str:
+        has_template = self._processor.chat_template is not None
+        return model_card(record, artefact, location, details, has_chat_template=has_template)
+
+    def card_details(
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        results: str | Path | None = None,
+    ) -> CardDetails:
+        listed = [tags] if isinstance(tags, str) else tags or []
+        return CardDetails(model_name, dataset_name, listed, self._own_results(results) if results else None)
+
+    def _own_results(self, path: str | Path) -> Json:
+        """An evaluation's results, cut down to the model that has exactly these weights."""
+        results, tower = load_results(path), self._trained_tower()
+        with gathered(self.model):
+            if tower is None:
+                return results
+            digests = {weights_digest(self.vlm.model)}  # as `evaluate` meets a loaded model
+            with swapped_tower(self.vlm.model, tower):
+                dtypes = {each.get("dtype", results["settings"]["dtype"]) for each in results["models"]}
+                digests |= {weights_digest(self.vlm.model, getattr(torch, dtype)) for dtype in dtypes}
+        own = next((each["label"] for each in reversed(results["models"]) if each["weights_sha256"] in digests), None)
+        if own is None:
+            raise ValueError(
+                f"{path} holds no results of these weights, so they cannot go on their card. "
+                "Save the model, and evaluate what was saved."
+            )
+        return results | {name: [row for row in results[name] if row["model"] == own] for name in ("scores", "flags")}
+
+    def _trained_weights(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        weights = master_weights(module)
+        if broken := not_finite(weights):
+            raise TrainingFailedError(
+                f"The run diverged: {len(broken)} of {len(weights)} trained tensors are not finite, such as "
+                f"{broken[0]}. They were not saved, and any checkpoints are kept. Lower `learning_rate`."
+            )
+        return weights
+
+    def _trained_tower(self) -> PreTrainedModel | None:
+        with gathered(self.vlm.tower):
+            trained = self._trained_weights(self.vlm.tower)
+            return deployable_tower(self.vlm.tower, trained) if self.args.should_save else None
+
+    def _save_adapter(self, folder: Path, record: HardenedTower) -> None:
+        with gathered(self.vlm.tower):
+            trained = self._trained_weights(self.model)
+            if self.args.should_save:
+                self.model.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)  # PEFT's card is a blank form
+                record.save_record(folder)
+
+    def _save_whole_model(self, tower: PreTrainedModel, folder: Path) -> None:
+        model, config = self.vlm.model, self._config
         with swapped_tower(model, tower):
             model.save_pretrained(folder, is_main_process=True)
         # The frozen part's dtype, so that a bfloat16 model does not load at twice its size.
@@ -129,10 +185,5 @@ class SavingTrainer(DPOSeam):
         for name in config.sub_configs:
             getattr(config, name).dtype = config.dtype
         config.save_pretrained(folder)
-        generation_config.to_json_file(folder / "generation_config.json")
-        processor.save_pretrained(folder)
-
-    def _protect_the_original(self, folder: Path) -> None:
-        source = self.vlm.config.name_or_path
-        if source and Path(source).resolve() == folder.resolve():
-            raise ValueError(f"Saving to {folder} would overwrite the original model. Choose another `output_dir`.")
+        self._generation_config.to_json_file(folder / "generation_config.json")
+        self._processor.save_pretrained(folder)

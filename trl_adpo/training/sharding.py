@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 
 def join_cpu_ranks() -> None:
@@ -51,9 +51,9 @@ def master_weights(module: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
-def frozen_copy(module: Any, device: torch.device | str | None = None) -> Any:
+def frozen_copy(module: PreTrainedModel, device: torch.device | str | None = None) -> PreTrainedModel:
     """An unsharded copy without hooks. Call it where the weights are `gathered`."""
-    replacements: dict[int, Any] = {
+    replacements: dict[int, nn.Parameter | nn.Module] = {
         id(parameter): nn.Parameter(parameter.detach().to(device, copy=True), requires_grad=False)
         for parameter in module.parameters()
     }

@@ -1,180 +1,333 @@
-"""AdPOTrainer: checking the arguments, and setting up the model and the data."""
+"""AdPOTrainer: its set-up, one step, and the collaborators that it hands the rest to."""
 
-import copy
-from collections.abc import Iterable
+import time
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from datasets import Dataset, IterableDataset
-from transformers import set_seed
+from accelerate.utils import gather_object
+from huggingface_hub import CommitInfo
+from peft import PeftConfig, PeftModel
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, PreTrainedModel, ProcessorMixin, TrainerCallback, set_seed
+from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from ..data import DataOptions, Source, open_source
 from ..data.loading import for_loader
-from ..files import expanded
-from ..models import load_processor, wrap
-from ..models.loading import splits_images
-from ..models.tower import find_tower
-from .baselines import Fare, Tecoa, class_names
+from ..data.source import AnyDataset
+from ..files import Json, expanded
+from ..shipping.artefact import HardenedTower
+from ..shipping.card import Artefact, CardDetails
+from ..shipping.parts import TowerPart, read_adapter_config
+from . import preparation, recipe
+from .attack import TrainingAttack
+from .checkpoints import Checkpoints, find_checkpoint
 from .collator import DataCollatorForAdPO
-from .config import AdPOConfig, PairSettings
-from .monitoring import MonitoringTrainer
-from .policy import choose_trained_weights, load_policy
-from .rows import NumberedRows, read_rows, require_usable_rows
-from .sharding import count_weights, is_sharded
+from .config import AdPOConfig
+from .console import shorten_log_lines
+from .history import History
+from .methods import METHODS, Method
+from .methods.adpo import AdPO
+from .monitor import Monitor
+from .publishing import Publisher
+from .rows import STAND_IN, Rows, require_usable_rows
+from .saving import Saver
+from .step_log import StepLog, StepReport
+from .stopwatch import Stopwatch
+from .trl_compat import HookedDPOTrainer
+from .validation import validate
 
 
-class AdPOTrainer(MonitoringTrainer):
-    """Hardens a vision-language model's vision tower with AdPO. It takes `DPOTrainer`'s arguments.
+class AdPOTrainer(HookedDPOTrainer):
+    """Hardens a vision-language model's vision tower. It is a `DPOTrainer`, and takes the same arguments.
 
-    A row needs `image`, or `images` with one, and may be in any layout that `load_images` reads.
-    It may bring `prompt`, `adversarial_image`, `chosen` and `rejected`;
-    each replaces the step that would make it. Of `ref_model`, only the tower is used. `peft_config` puts LoRA on the
-    tower alone, and `quantization_config` quantises the language model alone.
+    Args:
+        model: A model's name or folder, or a loaded model.
+        ref_model: The original model, of which only the tower is used. By default the tower is copied.
+        args: The settings. The trainer works on a copy.
+        data_collator: A `DataCollatorForAdPO`, or a subclass that overrides `pair`.
+        train_dataset: Rows with an `image`, in any layout that `load_images` reads. A row may bring `prompt`,
+            `adversarial_image`, `chosen` and `rejected`, and each replaces the step that would make it.
+        eval_dataset: Held-out rows, or a dict of such sets. The run checks itself on these, or on the first set.
+        processing_class: The processor. By default it is loaded by the model's name.
+        compute_metrics: Not available, as there are no logits and labels to give it.
+        callbacks: More `TrainerCallback`s.
+        optimizers: An optimizer and a scheduler, in place of those that `args` describes.
+        quantization_config: Quantises the language model alone.
+        peft_config: Puts LoRA on the tower alone.
+
+    Example:
+        >>> trainer = AdPOTrainer(model, args=AdPOConfig("hardened"), train_dataset=load_images("photos/"))
+        >>> trainer.train()
+        >>> trainer.save_model()
     """
 
-    _tag_names = ["trl", "adpo"]  # noqa: RUF012
-    _name = "AdPO"
+    args: AdPOConfig
+    data_collator: DataCollatorForAdPO  # type: ignore[assignment]
 
     def __init__(
         self,
-        model: Any,
-        ref_model: Any = None,
+        model: str | Path | PreTrainedModel | PeftModel,
+        ref_model: PreTrainedModel | None = None,
         args: AdPOConfig | None = None,
         data_collator: DataCollatorForAdPO | None = None,
-        train_dataset: Dataset | IterableDataset | None = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: AnyDataset | None = None,
+        eval_dataset: AnyDataset | dict[str, AnyDataset] | None = None,
+        processing_class: ProcessorMixin | None = None,
         compute_metrics: None = None,
-        callbacks: list[Any] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
-        peft_config: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
     ) -> None:
-        if isinstance(model, str | Path):
-            model = expanded(model)
+        model = expanded(model) if isinstance(model, str | Path) else model
         name = model if isinstance(model, str) else model.config.name_or_path
-        args = args or AdPOConfig(f"{name.rstrip('/').split('/')[-1] or 'model'}-AdPO")
-        _check_arguments(args, model, data_collator, compute_metrics, quantization_config)
-        source = _checked_datasets(args, train_dataset, eval_dataset)
-        train_dataset, classes = for_loader(source), class_names(source) if args.method == "tecoa" else []
+        args = preparation.own_settings(args, name, data_collator)
+        if checkpoint := find_checkpoint(args.resume_from_checkpoint, args.output_dir):
+            recipe.adopt_recipe(args, checkpoint, recipe.FIXED_BY_DEEPSPEED if args.deepspeed else ())
+            if peft_config is None and TowerPart(checkpoint).is_adapter and not isinstance(model, PeftModel):
+                peft_config = read_adapter_config(checkpoint, trainable=True)
+        preparation.check_arguments(args, model, data_collator, compute_metrics, quantization_config)
+        self.data = preparation.training_data(args, train_dataset)
+        self.monitor = Monitor(self, *preparation.check_photos(self.data, eval_dataset))
 
-        loading = dict(args.model_init_kwargs or {})
-        loading.setdefault("trust_remote_code", args.trust_remote_code)
-        if isinstance(model, str):
-            model = load_policy(model, args.device, quantization_config, **loading)
-        args.suit_the_tower(count_weights(find_tower(model)))
-        if not (is_sharded(model) or getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)):
-            model.to(args.device)  # before the first forward pass, as some attention kernels run nowhere else
+        model = preparation.loaded(args, model, quantization_config)
         given_processor = processing_class or (data_collator.vlm.processor if data_collator else None)
-        published_processor, processor = _processors(given_processor, name, args, loading)
+        published_processor, processor = preparation.processors(args, given_processor, name)
+        model = preparation.trainable(args, model, processor, peft_config)
+        collator = preparation.bound_collator(args, data_collator, model, processor, ref_model)
+        rows = for_loader(self.data)
+        require_usable_rows(rows, "train_dataset", args.max_image_side, collator.prompts.check)
 
-        # DeepSpeed wants one dtype, and keeps float32 copies of the trained weights itself.
-        upcast = args.deepspeed_plugin is None or not (args.bf16 or args.fp16)
-        set_seed(args.seed)  # for LoRA's first weights
-        model = choose_trained_weights(model, wrap(model, processor), peft_config, upcast)
-        collator = _bound_collator(data_collator, args, model, processor, ref_model)
-        require_usable_rows(train_dataset, "train_dataset", args.max_image_side, collator.check)
-        if upcast and (args.bf16 or args.fp16):
-            collator.vlm.autocast_dtype = torch.bfloat16 if args.bf16 else torch.float16
-        baseline_method: Fare | Tecoa | None = Fare(collator) if args.method == "fare" else None
-        if args.text_encoder is not None:
-            baseline_method = Tecoa(collator, args.text_encoder, classes)
-
+        self.vlm, self.stopwatch, self.history = collator.vlm, Stopwatch(args.device), History()
+        self.vlm.autocast_dtype = preparation.autocast_dtype(args)
+        self.method: Method = METHODS[args.method](args, collator, self.data)
+        self.saver, self.checkpoints = Saver(args, model, collator, published_processor), Checkpoints(self)
+        self.publisher = Publisher(self, type(optimizers[0]).__name__ if optimizers[0] else None)
+        self.step_log = StepLog(self)
+        self._batches_in_step = 0
         super().__init__(
             model,
-            published_processor,
-            baseline_method=baseline_method,
-            args=args,
+            args,
             data_collator=collator,
-            train_dataset=train_dataset,
+            train_dataset=rows,
             eval_dataset=eval_dataset,
             processing_class=processor,
             callbacks=callbacks,
             optimizers=optimizers,
         )
-        self._reference_tower = collator.reference.tower
+        self.reference_tower = collator.reference.tower
+        shorten_log_lines(self.callback_handler)
 
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """Workers only read. The attack waits for `compute_loss`, where it meets the weights of that step."""
-        collator = self.data_collator
-        self.data_collator: Any = partial(read_rows, max_side=collator.max_image_side)
-        try:
-            if isinstance(dataset, Dataset | IterableDataset) and dataset is not self.train_dataset:
-                dataset = for_loader(open_source(dataset, DataOptions(), "eval_dataset"))
-            numbered = NumberedRows(dataset) if isinstance(dataset, Dataset) else dataset
-            return super()._get_dataloader(numbered, *args, **kwargs)
-        finally:
-            self.data_collator = collator
+    @property
+    def check(self) -> Json | None:
+        """The scores of the run's last check, as `tower.json` keeps them. Its `collapse` is `None` for a sound run."""
+        return self.monitor.summary()
 
-    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
-        return data_collator  # the reader decides which columns are used, whatever `remove_unused_columns` says
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: object) -> TrainOutput:
+        """Train, and end with a table of the model beside the original.
 
+        Args:
+            resume_from_checkpoint: A checkpoint, or `True` for the latest. By default the setting of that name.
+                The run goes on under the checkpoint's recipe, and a setting that conflicts with it is refused.
 
-def _processors(given: Any, name: str, args: AdPOConfig, loading: dict[str, Any]) -> tuple[Any, Any]:
-    """The processor to save with the model, and the one to train with."""
-    if given is None and not name:
-        raise ValueError("This model was not loaded from a name, so its processor must be given as `processing_class`.")
-    published = given or load_processor(name, **loading)
-    if splits_images(published) is None or (given and args.do_image_splitting is None):
-        return published, published
-    training = copy.deepcopy(published)
-    training.image_processor.do_image_splitting = bool(args.do_image_splitting)
-    return published, training
+        Raises:
+            TrainingFailedError: The run diverged.
+        """
+        wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        checkpoint = find_checkpoint(wanted, self.args.output_dir)
+        if checkpoint:
+            self._resume(checkpoint)
+        with self.saver.claimed(self.args.output_dir, self.history.id):
+            self.step_log.begin(checkpoint)
+            self.monitor.reset()
+            self._batches_in_step = 0
+            output = super().train(checkpoint and str(checkpoint), **kwargs)
+            self.publisher.uploader.wait()
+            self.history.divergence.require_progress(self.args, self.history.steps)
+            self.monitor.finish()
+        return output
 
+    def training_step(self, model: nn.Module, inputs: Json, num_items_in_batch: Tensor | None = None) -> Tensor:
+        with self.stopwatch.timing("step"):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        self._batches_in_step = 0 if self.accelerator.sync_gradients else self._batches_in_step + 1
+        self.step_log.add_times(self.stopwatch.take())
+        return loss
 
-def _check_arguments(args: Any, model: Any, collator: Any, compute_metrics: Any, quantization_config: Any) -> None:
-    if not isinstance(args, AdPOConfig):
-        raise TypeError(f"`args` must be an AdPOConfig, not {type(args).__name__}.")
-    if collator is not None and not isinstance(collator, DataCollatorForAdPO):
-        raise TypeError("`data_collator` must be a DataCollatorForAdPO, or a subclass of it.")
-    if compute_metrics is not None:
-        raise ValueError("`compute_metrics` cannot be used with AdPO: there are no labels. See `evaluate()`'s metrics.")
-    if not isinstance(model, str) and (quantization_config is not None or args.model_init_kwargs):
-        raise ValueError("`quantization_config` and `model_init_kwargs` need the model's name, not a loaded model.")
-    quantised = quantization_config is not None or getattr(model, "is_quantized", False)
-    if quantised and args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:
-        raise ValueError("ZeRO-3 cannot shard a quantised model. Use DDP.")
+    def compute_loss(
+        self, model: nn.Module, inputs: Json, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, dict[str, float]]:
+        """`inputs` is a batch from the trainer's loader, or from `DataCollatorForAdPO`."""
+        attack = self.attack_at(self.state.global_step)
+        rows = self._usable(inputs["rows"]) if "rows" in inputs else None
+        with self.whole_model():
+            if rows is not None:
+                batch = self.method.prepare(rows.readable or [STAND_IN], attack)
+            elif isinstance(self.method, AdPO):
+                batch = self.method.batch_of(inputs["pairs"])
+            else:
+                raise ValueError(
+                    f"`method={self.args.method!r}` uses no pairs. Pass a batch from the trainer's loader."
+                )
+        weight, metrics = float(rows is None or bool(rows.readable)), {}
 
+        def forward() -> Tensor:
+            loss, measured = self.method.loss(batch)
+            metrics.update(measured)
+            # A loss that is not finite gets such a gradient too, which is what every backend leaves a step out for.
+            return loss * torch.where(loss.detach().isfinite(), weight, torch.nan)
 
-def _checked_datasets(args: AdPOConfig, train_dataset: Any, eval_dataset: Any) -> Source:
-    """Refuse bad data before the model is loaded, and say what is used of the training set."""
-    if not isinstance(train_dataset, Dataset | IterableDataset):
-        raise TypeError(
-            f"`train_dataset` must come from `load_images` or `datasets`, not be a {type(train_dataset).__name__}."
-        )
-    if isinstance(train_dataset, IterableDataset) and args.max_steps <= 0:
-        raise ValueError("A streamed dataset has no length. Set `max_steps`, or load it with `streaming=False`.")
-    held_out: Iterable[Any] = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
-    for dataset in held_out:
-        if dataset is not None:
-            require_usable_rows(for_loader(open_source(dataset, DataOptions(), "eval_dataset")), "eval_dataset", None)
-        if isinstance(dataset, IterableDataset):
-            args.accelerator_config.dispatch_batches = False
-    source = open_source(train_dataset, DataOptions(folders_are_classes=args.method == "tecoa"), "train_dataset")
-    require_usable_rows(for_loader(source), "train_dataset", None)
-    has_prompts = any(role in source.layout for role in ("prompt", "question", "messages"))
-    asked = "" if has_prompts else f" with the prompt {args.prompt!r}"
-    source.announce(source.layout.roles_to_train(args.method), f"to train{asked}")
-    return source
+        loss = self.through_wrapper(model, forward)
+        report = StepReport.of(self.method, batch, rows, attack, metrics)
+        for each in gather_object([report]):
+            self.step_log.add(each)
+            self.history.guard.observe(each.rises)
+        return (loss, report.metrics) if return_outputs else loss
 
+    def attack_at(self, step: int | None) -> TrainingAttack:
+        """The training attack of a step. `None` stands for evaluation, which has the whole budget."""
+        args, guard = self.args, self.history.guard
+        attack = partial(TrainingAttack, self.vlm, self.stopwatch, steps=guard.steps(args), seed=args.seed)
+        if step is None:
+            return attack(args.epsilon, step_size=guard.step_size(args), training_step=-1)
+        epsilon, longer = guard.epsilon(args, step, self.state.max_steps), guard.longer_steps(args, step)
+        return attack(epsilon, step_size=guard.step_size(args), training_step=step, longer_steps=longer)
 
-def _bound_collator(
-    collator: DataCollatorForAdPO | None, args: AdPOConfig, model: Any, processor: Any, ref_model: Any
-) -> DataCollatorForAdPO:
-    defaults = vars(PairSettings())
-    if collator is None:
-        settings = {name: getattr(args, name) for name in defaults}
-        return DataCollatorForAdPO(model, processor, ref_model, seed=args.seed, **settings)
-    # A setting may be given in either place. Both end up with it, so the saved record is true.
-    for name, value in collator.settings().items():
-        changed = [each for each in (value, getattr(args, name)) if each != defaults[name]]
-        if changed and changed[0] != changed[-1]:
-            raise ValueError(f"`{name}` is {getattr(args, name)!r} in `args` but {value!r} in `data_collator`.")
-        for holder in (args, collator):
-            setattr(holder, name, next(iter(changed), value))
-    if ref_model is None and not hasattr(model, "peft_config"):
-        ref_model = collator.reference.tower
-    collator.bind(model, processor, ref_model)
-    return collator
+    def before_first_step(self) -> None:
+        self.monitor.begin()
+
+    def before_update(self, gradient_norm: float) -> None:
+        history, step = self.history, self.state.global_step + 1
+        history.divergence.watch(self.args, self.model, step, gradient_norm)
+        history.steps += 1
+        if (share := history.guard.decide(self.args, step)) is not None:
+            self.record_metrics({"attack/share": share})
+
+    def after_update(self) -> None:
+        self.monitor.consider()
+
+    def evaluate(
+        self,
+        eval_dataset: AnyDataset | dict[str, AnyDataset] | str | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        """Score a whole held-out set, clean and under the check's attack. docs/training.md lists the metrics."""
+        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        dataset = self.eval_dataset if dataset is None else dataset
+        if dataset is None:
+            raise ValueError("`evaluate` needs an `eval_dataset`.")
+        if isinstance(dataset, dict):
+            each = (self.evaluate(rows, ignore_keys, f"{metric_key_prefix}_{name}") for name, rows in dataset.items())
+            return {name: value for metrics in each for name, value in metrics.items()}
+        self.model.eval()
+        started, measured = time.time(), validate(self, preparation.held_out_rows(dataset))
+        metrics = speed_metrics(metric_key_prefix, started, num_samples=measured.pop("samples"))
+        metrics |= {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
+        self.stopwatch.take()
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
+        return metrics
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self.step_log.totals())
+        super().log(logs, start_time)
+        self.step_log.show_samples()
+
+    def save_checkpoint(self) -> None:
+        self.publisher.checkpoint()
+
+    def load_checkpoint(self, folder: Path) -> None:
+        self.checkpoints.load(folder)
+        self.history = History.of(HardenedTower.load_record(folder), self.history.id)
+
+    def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
+        """Save the whole model with any adapter merged, the tower in `tower/`, and any adapter in `adapter/`.
+
+        Args:
+            output_dir: By default that of `args`. A folder that holds another run's model is refused.
+
+        Raises:
+            TrainingFailedError: The weights are not finite, or `push_to_hub` is set and the run has collapsed.
+        """
+        folder = output_dir or self.args.output_dir
+        if not self.args.push_to_hub or _internal_call:
+            self.publisher.save(folder, CardDetails())
+        elif upload := self.publisher.push(folder, "model", "Model save", CardDetails()):
+            upload.result()
+
+    def push_to_hub(
+        self,
+        commit_message: str = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        artefact: Artefact = "model",
+        **card: str | Path | list[str] | None,
+    ) -> CommitInfo | Future[CommitInfo] | None:
+        """Save, then upload in one commit. No other file in `output_dir` is uploaded.
+
+        Args:
+            commit_message: The commit's message.
+            blocking: Whether to wait for the upload.
+            token: A Hub token, in place of `hub_token`.
+            revision: A branch, which is created if it is new.
+            private: Whether a new repository is private.
+            artefact: `model`, `tower` or `adapter`.
+            **card: The arguments of `create_model_card`.
+
+        Raises:
+            TrainingFailedError: The run has collapsed. It is saved, and nothing is uploaded.
+
+        Example:
+            >>> trainer.push_to_hub(artefact="tower", results="report/results.json")
+        """
+        if artefact not in ("model", "adapter", "tower"):
+            raise ValueError(f"`artefact` must be 'model', 'adapter' or 'tower', not {artefact!r}.")
+        if artefact == "adapter" and not isinstance(self.model, PeftModel):
+            raise ValueError("There is no adapter to push: this trainer was built without `peft_config`.")
+        details = self.saver.card_details(**card)  # type: ignore[arg-type]
+        upload = self.publisher.push(self.args.output_dir, artefact, commit_message, details, token, revision, private)
+        return upload.result() if upload and blocking else upload
+
+    def create_model_card(
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        results: str | Path | None = None,
+    ) -> None:
+        """Write the card to `output_dir`. It is `README.md`, or `MODEL_CARD.md` where the user has written that.
+
+        Args:
+            model_name: The card's title.
+            dataset_name: The training data's name on the Hub.
+            tags: More tags.
+            results: An evaluation's folder or `results.json`. Only the scores of exactly these weights are taken.
+        """
+        self.publisher.card(self.saver.card_details(model_name, dataset_name, tags, results))
+
+    def _usable(self, rows: Rows) -> Rows:
+        args = self.args
+        first = (self._batches_in_step * args.world_size + args.process_index) * args.per_device_train_batch_size
+        for position, row in enumerate(rows.slots, first):
+            if row is not None:
+                row.position = position
+        return self.data_collator.prompts.usable(rows)
+
+    def _resume(self, checkpoint: Path) -> None:
+        self.checkpoints.read(checkpoint)
+        fixed = (*recipe.FIXED_ONCE_BUILT, *(recipe.FIXED_BY_DEEPSPEED if self.is_deepspeed_enabled else ()))
+        if recipe.adopt_recipe(self.args, checkpoint, fixed):
+            set_seed(self.args.seed)
+            self.follow_settings()
+            self.vlm.autocast_dtype = preparation.autocast_dtype(self.args)
+            if type(self.method) is not METHODS[self.args.method]:
+                self.method = METHODS[self.args.method](self.args, self.data_collator, self.data)
+        # A checkpoint that is resumed into another folder starts a run of its own there.
+        run_id = HardenedTower.load_record(checkpoint).run_id
+        if run_id in self.saver.folder(self.args.output_dir).runs():
+            self.history.id = run_id

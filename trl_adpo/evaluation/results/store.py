@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
 from ... import __version__
 from ...attacks.tokens import Encoder
 from ...files import Json, atomic_file, read_json, write_json
 from ...images import to_image
+from ...processes import on_first_rank
 
 Result = TypeVar("Result")
 
@@ -30,13 +30,19 @@ def versions() -> dict[str, str]:
     return {"trl-adpo": __version__, **{name: version(name) for name in ("transformers", "torch", "pillow")}}
 
 
+def weights_digest(model: torch.nn.Module, dtype: torch.dtype | None = None) -> str:
+    """With `dtype`, it is that of the same weights once they are loaded in that type."""
+    digest = hashlib.sha256()
+    for weight in model.state_dict().values():
+        weight = weight.to(dtype) if dtype and weight.is_floating_point() else weight
+        digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def describe(model: Encoder) -> Json:
     """What identifies a loaded model or encoder in a result."""
-    weights = hashlib.sha256()
-    for weight in model.model.state_dict().values():
-        weights.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return {
-        "weights_sha256": weights.hexdigest(),
+        "weights_sha256": weights_digest(model.model),
         "preprocessing": json.loads(model.preprocess.image_processor.to_json_string()),
     }
 
@@ -50,17 +56,7 @@ class RunStore:
 
     def once(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the first rank, and give every rank its result or its refusal."""
-        outcome: list[Result | Exception | None] = [None]
-        if self.state.is_main_process:
-            try:
-                outcome[0] = work()
-            except (ValueError, OSError) as error:
-                outcome[0] = error
-        if self.state.num_processes > 1:
-            broadcast_object_list(outcome)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]  # type: ignore[return-value]
+        return on_first_rank(self.state, work)
 
     def require_same(self, earlier: Json, now: Json) -> None:
         now = json.loads(json.dumps(now))
