@@ -13,6 +13,7 @@ from pathlib import Path
 from trl_adpo import AdPOConfig, AdPOTrainer, evaluate
 from trl_adpo.demo import quick_start
 from trl_adpo.files import read_json, write_json
+from trl_adpo.models import load_model
 
 RUNS = {"unguarded": {"max_attack_steps": 1}, "guarded": {}}
 
@@ -33,8 +34,9 @@ def train(name, options):
             disable_tqdm=True,
             **RUNS[name] | options.settings,
         )
+        original = load_model(str(options.output_dir / "original"))
         pictures = quick_start.training_pictures(0)
-        trainer = AdPOTrainer(options.output_dir / "original", args=args, train_dataset=pictures)
+        trainer = AdPOTrainer(options.output_dir / "start", original, args=args, train_dataset=pictures)
         seconds = trainer.train(any(folder.glob("checkpoint-*"))).metrics["train_runtime"]
         shares = {
             log["step"]: round(log["attack/share"], 2) for log in trainer.state.log_history if "attack/share" in log

@@ -21,7 +21,7 @@ from trl_adpo import AdPOConfig, AdPOTrainer, evaluate, load_images
 from trl_adpo.data import DataOptions, open_source
 from trl_adpo.demo.pocket import fit_pocket_model
 from trl_adpo.files import new_folder, read_json, require_empty, write_json
-from trl_adpo.models.loading import half_precision
+from trl_adpo.models.devices import half_precision
 
 FITTING, HELD_OUT = 6000, 1000
 BATCH, ANSWER_LENGTH, WARMUP = 16, 8, AdPOConfig.warmup_steps

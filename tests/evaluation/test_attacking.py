@@ -3,14 +3,12 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from tests import tiny
 from tests.evaluation.helpers import write_rows
 from trl_adpo import attack_folder
 from trl_adpo.evaluation.attacking import output_names
-from trl_adpo.evaluation.batching import picture_batches
 
 
 def test_outputs_are_pngs_at_the_sources_size_and_name(saved, photos, tmp_path):
@@ -93,9 +91,3 @@ def test_photos_take_several_targets_in_turn_and_hits_are_counted(saved, photos,
     assert [record["target"] for record in records] == ["dog", "bird"] * 3
     assert 0 < done["hits"] == sum(record["target"] in record["answer"] for record in records)
     assert done["hit_rate"] == pytest.approx(100 * done["hits"] / 6)
-
-
-def test_large_photos_get_smaller_batches():
-    sides = [100, 100, 4000, 100, 100, 100, 100]
-    made = picture_batches(range(7), lambda index: torch.empty(3, sides[index], sides[index], device="meta"), 3)
-    assert [list(batch) for batch in made] == [[0, 1], [2], [3, 4, 5], [6]]

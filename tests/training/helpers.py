@@ -37,6 +37,7 @@ def config(output_dir, **settings):
         "disable_tqdm": True,
         "log_completions": False,
         "check_photos": 0,
+        "bf16": False,
     }
     return AdPOConfig(str(output_dir), **(defaults | settings))
 

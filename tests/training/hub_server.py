@@ -14,6 +14,11 @@ class Hub(ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.tokens = {}, {}, set()
 
+    def key(self, repo, revision):
+        """A branch is kept as a repository of its own. A commit is found while it is the latest."""
+        by_commit = (key for key in self.repos if key.split("@")[0] == repo and self.commit(key) == revision)
+        return repo if revision in (None, "main") else next(by_commit, f"{repo}@{revision}")
+
     def commit(self, repo):
         return hashlib.sha1(repr(sorted(self.repos[repo].items())).encode()).hexdigest()
 
@@ -32,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_POST(self):
-        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = urlsplit(self.path).path
         if path == "/api/validate-yaml":
             return self.reply({})
@@ -43,7 +48,12 @@ class Handler(BaseHTTPRequestHandler):
             hub.repos.setdefault(repo, {})
             hub.private[repo] = request.get("private") or request.get("visibility") == "private"
             return self.reply({"url": f"{hub.address}/{repo}"})
-        repo, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", path).groups()
+        repo, action, revision = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)/(.+)", path).groups()
+        if action == "branch":
+            hub.repos.setdefault(hub.key(repo, revision), dict(hub.repos[repo]))
+            return self.reply({})
+        if (key := hub.key(repo, revision)) not in hub.repos:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         if action == "preupload":
             files = [
                 {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
@@ -52,18 +62,21 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"files": files})
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
-                hub.repos[repo][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                hub.repos[key][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del hub.repos[key][line["value"]["path"]]
         return self.reply(
             {"commitUrl": f"{hub.address}/{repo}/commit/{hub.commit(repo)}", "commitOid": hub.commit(repo)}
         )
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        match = re.match(r"/(?:api/models/)?([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
+        match = re.match(r"/(?:api/models/)?([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not match or match[1] not in hub.repos:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        repo, action, name = match.groups()
-        files, commit = hub.repos[repo], hub.commit(repo)
+        repo, action, revision, name = match.groups()
+        key = hub.key(repo, revision)
+        files, commit = hub.repos[key], hub.commit(key)
         tags = {file: hashlib.sha1(content).hexdigest() for file, content in files.items()}
         if action == "resolve" and name in files:
             return self.reply(files[name], ETag=f'"{tags[name]}"', X_Repo_Commit=commit)

@@ -11,7 +11,7 @@ from tests.training.hub_server import Hub
 TOWER = {"tower.json", "tower.safetensors", "fingerprint.safetensors"}
 
 
-def test_pushes_upload_only_what_they_should_and_load_again(saved, tmp_path):
+def run_against_a_hub(client, model, tmp_path):
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         environment = {
@@ -23,12 +23,20 @@ def test_pushes_upload_only_what_they_should_and_load_again(saved, tmp_path):
             "NO_PROXY": "127.0.0.1",
             "PYTHONPATH": str(Path(__file__).parents[2]),
         }
-        command = [sys.executable, "-m", "tests.training.hub_client", saved("llava")]
+        command = [sys.executable, "-m", f"tests.training.{client}", model]
         try:
             subprocess.run(command, cwd=tmp_path, env=os.environ | environment, check=True, timeout=300)
         finally:
             hub.shutdown()
+    return hub
 
+
+def test_after_pushes_in_any_order_every_loader_gets_the_newest_weights(saved, tmp_path):
+    assert "tester/copy@hardened" in run_against_a_hub("hub_orders", saved("llava"), tmp_path).repos
+
+
+def test_pushes_upload_only_what_they_should_and_load_again(saved, tmp_path):
+    hub = run_against_a_hub("hub_client", saved("llava"), tmp_path)
     assert hub.tokens == {"Bearer hf_made_up_secret"}
     assert hub.private["tester/full"]
     names = {repo.split("/")[1]: set(files) for repo, files in hub.repos.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -26,7 +27,7 @@ class CrossEntropy:
     towards: bool = False
 
     def __call__(self, logits: Tensor) -> Tensor:
-        loss = cross_entropy(logits, torch.tensor(self.ids, device=logits.device), reduction="sum")
+        loss = cross_entropy(logits, _on_device(tuple(self.ids), logits.device).long(), reduction="sum")
         return -loss if self.towards else loss
 
 
@@ -38,11 +39,24 @@ class Fork:
     right: Collection[int]
     rivals: Collection[int] | None = None
 
-    def log_odds(self, logits: Tensor) -> Tensor:
-        """Of the rivals against the right tokens. Unlike a cross-entropy, it keeps its slope in a confident model."""
-        row, right = logits[self.position], torch.tensor(sorted(self.right), device=logits.device)
-        rivals = row.index_fill(0, right, -torch.inf) if self.rivals is None else row[sorted(self.rivals)]
-        return rivals.logsumexp(0) - row[right].logsumexp(0)
+
+def _log_odds(forks: Sequence[Fork], logits: Tensor) -> Tensor:
+    """Of the rivals against the right tokens. Unlike a cross-entropy, it keeps its slope in a confident model."""
+    odds = []
+    for fork in forks:
+        row, right = logits[fork.position], _on_device(frozenset(fork.right), logits.device)
+        if fork.rivals is None:
+            rivals = row.index_fill(0, right, -torch.inf)
+        else:
+            rivals = row[_on_device(frozenset(fork.rivals), logits.device)]
+        odds.append(rivals.logsumexp(0) - row[right].logsumexp(0))
+    return torch.stack(odds)
+
+
+@lru_cache(1024)
+def _on_device(values: frozenset[int] | tuple[float, ...], device: torch.device) -> Tensor:
+    """A search asks for the same ones at each step, and each copy to a device waits for it."""
+    return torch.tensor(sorted(values) if isinstance(values, frozenset) else values, device=device)
 
 
 @dataclass(frozen=True)
@@ -53,7 +67,7 @@ class AnyFork:
     forks: Sequence[Fork]
 
     def __call__(self, logits: Tensor) -> Tensor:
-        return torch.stack([fork.log_odds(logits) for fork in self.forks]).logsumexp(0)
+        return _log_odds(self.forks, logits).logsumexp(0)
 
 
 @dataclass(frozen=True)
@@ -68,5 +82,5 @@ class EveryFork:
     weights: Sequence[float]
 
     def __call__(self, logits: Tensor) -> Tensor:
-        odds = torch.stack([fork.log_odds(logits) for fork in self.forks])
-        return (logsigmoid(odds) * odds.new_tensor(self.weights)).sum() / sum(self.weights)
+        odds, weights = _log_odds(self.forks, logits), _on_device(tuple(map(float, self.weights)), logits.device)
+        return (logsigmoid(odds) * weights).sum() / sum(self.weights)

@@ -7,6 +7,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from ..models.pixels import to_host
 from .budget import Budget, Start, check_epsilon
 
 # Both take float pictures of whole levels, and their places in the original batch. Both give one value a picture.
@@ -35,6 +36,7 @@ class SearchState:
     ) -> None:
         self.objective, self.budget, self.is_broken, self.draws = objective, budget, is_broken, draws
         self.rows = list(range(len(start)))
+        self._places = torch.arange(len(start), device=start.device)  # the same rows, on the device
         self.best = start
         self.best_values = torch.full((len(start),), -torch.inf, device=start.device)
         self._moved = torch.zeros(len(start), dtype=torch.bool, device=start.device)
@@ -59,8 +61,9 @@ class SearchState:
             total += measured.detach().to(total)
             for row, gradient in zip(self.rows, gradients, strict=False):
                 signs[row, : gradient.numel()] += gradient.flatten()
-        values = torch.full_like(self.best_values, -torch.inf)
-        values[self.rows] = total / self.draws
+        values = total / self.draws
+        if len(self.rows) < len(points):
+            values = torch.full_like(self.best_values, -torch.inf).index_put((self._places,), values)
         self._stepped |= with_gradient
         self._not_finite |= ~signs.sum(1).isfinite() | values.isnan()
         signs = signs.nan_to_num_(0).sign_()
@@ -68,14 +71,15 @@ class SearchState:
 
         improved = values > self.best_values
         if self.is_broken is not None:
+            is_wanted = [True] * len(points) if check_all else improved.tolist()
             checked = {
-                row: picture.detach()
-                for row, picture in zip(self.rows, pictures, strict=True)
-                if check_all or improved[row]
+                row: picture.detach() for row, picture in zip(self.rows, pictures, strict=True) if is_wanted[row]
             }
             broken = list(compress(checked, self.is_broken(list(checked.values()), list(checked)))) if checked else []
-            improved[broken] = True
-            self.rows = [row for row in self.rows if row not in broken]
+            if broken:
+                improved[broken] = True
+                self.rows = [row for row in self.rows if row not in broken]
+                self._places = torch.tensor(self.rows, dtype=torch.long, device=points.device)
         self.best = torch.where(improved[:, None], points, self.best)
         self.best_values = torch.where(improved, values, self.best_values)
         return values, signs, improved
@@ -84,11 +88,12 @@ class SearchState:
         """Each picture's best point, unless others are given."""
         faulty = self._not_finite | (~self._moved & self._stepped)
         delivered = _delivered(self.budget, self.best if points is None else points)
-        return AttackResult(delivered, self.best_values.cpu(), faulty.cpu())
+        values, faults = torch.stack([self.best_values, faulty]).cpu()
+        return AttackResult(delivered, values, faults.bool())
 
 
 def _delivered(budget: Budget, points: Tensor) -> list[Tensor]:
-    return [picture.byte().cpu() for picture in budget.pictures(budget.project(points))]
+    return to_host(budget.pictures(budget.project(points)))
 
 
 def noise(pictures: Sequence[Tensor], epsilon: float, seeds: Sequence[int] | None = None) -> AttackResult:

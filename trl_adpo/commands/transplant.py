@@ -16,6 +16,9 @@ class TowerArguments:
 @dataclass(kw_only=True)
 class TransplantArguments(TowerArguments):
     model: str = option("The model to receive the tower. It is not changed.")
+    change_resolution: bool = option(
+        "Put a CLIP tower of another resolution into a LLaVA, and change its processor.", False
+    )
 
 
 KINDS = [TransplantArguments]

@@ -1,19 +1,16 @@
 """The demo's before-and-after picture."""
 
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..files import read_json
+from ..files import Json, read_json
 from ..images import read_image
 
 _SHOWN = 4
 
 
-def draw_before_and_after(
-    folder: Path, results: dict[str, Any], summary: dict[str, dict[str, float]], condition: str
-) -> Figure:
+def draw_before_and_after(folder: Path, results: Json, summary: dict[str, dict[str, float]], condition: str) -> Figure:
     """A row for each model: its accuracy, and its answers on the first held-out pictures as attacked against it."""
     records = {row["model"]: row["records"] for row in results["scores"] if row["condition"] == condition}
     figure = Figure(figsize=(9, 3.9), layout="constrained")

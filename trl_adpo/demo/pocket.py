@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
-    AutoModel,
     LlamaConfig,
     LlavaConfig,
     LlavaForConditionalGeneration,
@@ -19,6 +17,7 @@ from transformers import (
 
 from ..images import to_picture
 from ..models import Encoding, wrap
+from ..models.loading import load_bare_model
 from ..training.settings import DEFAULT_PROMPT
 
 TOWER = "facebook/dinov2-small"
@@ -43,11 +42,11 @@ def fit_pocket_model(
     steps: int = 300,
     seed: int = 0,
     wording: str = "a photo of a {}",
-) -> tuple[Any, Any]:
+) -> tuple[LlavaForConditionalGeneration, LlavaProcessor]:
     """A model and processor that answer with each image's class, in this `wording`. The tower is not trained."""
     torch.manual_seed(seed)
     answers = [wording.format(name) for name in classes]
-    tower = AutoModel.from_pretrained(TOWER, use_safetensors=True)
+    tower = load_bare_model(TOWER)
     processor = word_processor(answers, tower.config.patch_size)
     words = processor.tokenizer
     language = LlamaConfig(
@@ -73,7 +72,7 @@ def fit_pocket_model(
     return model, processor
 
 
-def word_processor(answers: Sequence[str], patch_size: int, side: int = _INPUT_SIDE) -> Any:
+def word_processor(answers: Sequence[str], patch_size: int, side: int = _INPUT_SIDE) -> LlavaProcessor:
     """A LLaVA processor that knows only the words of the default prompt and of these answers."""
     text = " ".join(["USER ASSISTANT :", PROMPT, *sorted(set(answers))])
     vocabulary = dict.fromkeys(["<pad>", "<s>", "</s>", "<unk>", "<image>", *re.findall(r"\w+|[^\w\s]+", text)])
@@ -105,7 +104,11 @@ def word_processor(answers: Sequence[str], patch_size: int, side: int = _INPUT_S
 
 
 def _fit_language_model(
-    model: Any, processor: Any, images: Sequence[Image.Image], answers: Sequence[str], steps: int
+    model: LlavaForConditionalGeneration,
+    processor: LlavaProcessor,
+    images: Sequence[Image.Image],
+    answers: Sequence[str],
+    steps: int,
 ) -> None:
     vlm = wrap(model, processor)
     pictures = [to_picture(image) for image in images]

@@ -69,6 +69,7 @@ def run_demo(folder: Path, seed: int = 0, model: str | None = None) -> dict[str,
         data=save_held_out_pictures(folder / "held-out", seed),
         epsilon=[4 / 255, 16 / 255],
         max_completion_length=args.max_completion_length,
+        half_precision=True,
         seed=seed,
         output_dir=folder / "evaluation",
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..attacks.answers import AnswerLoss
+from ..attacks.reduction import Reduced
 from ..models import Encoding
 from .examiner import Examiner, Outcome
 from .samples import Sample
@@ -35,11 +36,12 @@ class AimedObjective:
 
     The pass that gives a gradient also shows whether the model would still give the same answer. Only when it would
     not is an answer generated, and then from the features at hand. `is_exact` says that those are the features that
-    `Examiner.observe` would make, with no half precision or fresh noise. Otherwise a lower score is confirmed there.
+    `Examiner.observe` would make, with no half precision, fresh noise or smaller copy. Otherwise a lower score is
+    confirmed there.
     """
 
-    def __init__(self, examiner: Examiner, aims: Sequence[Aim], is_exact: bool) -> None:
-        self.examiner, self.aims, self.is_exact = examiner, aims, is_exact
+    def __init__(self, examiner: Examiner, aims: Sequence[Aim], photos: Sequence[Reduced], is_exact: bool) -> None:
+        self.examiner, self.aims, self.photos, self.is_exact = examiner, aims, photos, is_exact
         self._prompts = examiner.prompts([aim.sample for aim in aims])
         self._lowest = [aim.answer.score for aim in aims]
         self._changed: dict[int, Encoding] = {}
@@ -66,7 +68,9 @@ class AimedObjective:
         )
         lower = {row: outcome for row, outcome in seen.items() if outcome.answer.score < self._lowest[row]}
         if not self.is_exact:
-            confirmed = self.examiner.observe(self._samples(lower), [changed[row] for row in lower])
+            confirmed = self.examiner.observe(
+                self._samples(lower), [self.photos[row].enlarged(seen[row].picture) for row in lower]
+            )
             lower = dict(zip(lower, confirmed, strict=True))
         for row, outcome in lower.items():
             if outcome.answer.score < self._lowest[row]:

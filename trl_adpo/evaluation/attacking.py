@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,8 +24,8 @@ from ..files import Json, atomic_file, expanded, read_json, require_empty, write
 from ..images import read_picture, to_image
 from ..models import Prompt, Reply, load_text_encoder
 from ..models.chat import whole_text
-from .attacker import Attacker, load_target, writes_target
-from .batching import picture_batches, suitable_batch_size
+from .attacker import Attacker, load_target, require_whole_gradients, writes_target
+from .batching import Batcher, suitable_dtype
 from .config import AttackConfig, AttackSettings
 from .results.store import RunStore, describe, process_state, versions
 from .results.versions import FORMAT_VERSION, require_readable
@@ -42,7 +43,7 @@ _ANSWER_LENGTH = 32
 
 def attack(
     model: str | os.PathLike[str] | Encoder,
-    images: Sequence[Any],
+    images: Sequence[object],
     attack: str = "vt",
     epsilon: float | str = 8 / 255,
     captions: Sequence[str] | None = None,
@@ -65,25 +66,27 @@ def attack(
     paired = load_text_encoder(options.text_encoder, target.device) if options.text_encoder else None
     attacker = Attacker(target, paired, thinking_length=options.max_thinking_length)
     attacks = [attacker.resolve(each, captions is not None) for each in options.named(attack)]
+    _check_gradients(target, attacks[0])
     results = {}
-    size = options.batch_size or suitable_batch_size(target)
+
+    def work(chosen: Attack, rows: dict[int, Tensor]) -> None:
+        pictures = list(rows.values())
+        seeds = [seed_for(options.seed, zlib.crc32(picture.numpy().data)) for picture in pictures]
+        texts, asked = [captions[row] for row in rows] if captions else [], [prompts[row] for row in rows]
+        attacked = _attack_batch(attacker, chosen, options, budget, pictures, seeds, asked, texts)
+        for row, (picture, record) in zip(rows, attacked, strict=True):
+            if record["faulty"]:
+                raise RuntimeError(
+                    "The attack met a zero or NaN gradient, so its result says nothing about robustness."
+                )
+            results[row] = to_image(picture)
+            results[row].info.update(record, attack=chosen.name)
+
+    batcher = Batcher(target, options.batch_size)
     for turn, chosen in enumerate(attacks):
-        for rows in picture_batches(
-            range(turn, len(images), len(attacks)), lambda at: read_picture(_home(images[at])), size
-        ):
-            pictures = list(rows.values())
-            seeds = [seed_for(options.seed, zlib.crc32(picture.numpy().data)) for picture in pictures]
-            texts = [captions[row] for row in rows] if captions else []
-            attacked = _attack_batch(
-                attacker, chosen, options, budget, pictures, seeds, [prompts[row] for row in rows], texts
-            )
-            for row, (picture, record) in zip(rows, attacked, strict=True):
-                if record["faulty"]:
-                    raise RuntimeError(
-                        "The attack met a zero or NaN gradient, so its result says nothing about robustness."
-                    )
-                results[row] = to_image(picture)
-                results[row].info.update(record, attack=chosen.name)
+        batcher.run(
+            partial(work, chosen), range(turn, len(images), len(attacks)), lambda at: read_picture(_home(images[at]))
+        )
     return [results[row] for row in range(len(images))]
 
 
@@ -105,6 +108,9 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
         raise ValueError(UNUSED_PROMPT)
 
     store = RunStore(config.output_dir)
+    config = replace(
+        config, dtype=config.dtype or suitable_dtype([config.model], store.state.device, config.trust_remote_code)
+    )
     target = load_target(config.model, store.state.device, config)
     paired = load_text_encoder(config.text_encoder, store.state.device) if config.text_encoder else None
     attacker = Attacker(target, paired, thinking_length=config.max_thinking_length)
@@ -114,9 +120,10 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
         logger.warning("The semantics term needs a paired text encoder and a caption. Running `%s`.", attacks[0].name)
 
     def picture_of(index: int) -> Tensor:
-        return photos[index].picture(attacker.vlm, prompts[index])
+        return photos[index].picture(target, prompts[index])
 
     require_mostly_usable(spread(len(photos)), picture_of, config.images)
+    _check_gradients(target, attacks[0])
     manifest = _manifest(config, attacks, photos, prompts if attacker.vlm else []) | describe(target)
     store.once(lambda: _begin(store, manifest, config))
 
@@ -134,27 +141,34 @@ def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
         store.write(f"{index:06d}", {"source": photos[index].name, **record})
         bar.update()
 
-    size = config.batch_size or suitable_batch_size(target)
+    def work(chosen: Attack, pictures: dict[int, Tensor]) -> None:
+        batch = [photos[index] for index in pictures]
+        results = _attack_batch(
+            attacker,
+            chosen,
+            config,
+            config.epsilon,
+            list(pictures.values()),
+            [photo.seed(config.seed) for photo in batch],
+            [prompts[index] for index in pictures],
+            [(photo.references and TASKS[task]().caption(photo)) or config.caption for photo in batch],
+        )
+        for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
+            store.save_picture(outputs[photo.name], picture)
+            finish(index, output=outputs[photo.name], **record)
+
+    batcher = Batcher(target, config.batch_size)
     for turn, chosen in enumerate(attacks):
         indices = [index for index in waiting if index % len(attacks) == turn]
-        for pictures in picture_batches(indices, picture_of, size, lambda at, why: finish(at, skipped=why)):
-            batch = [photos[index] for index in pictures]
-            results = _attack_batch(
-                attacker,
-                chosen,
-                config,
-                config.epsilon,
-                list(pictures.values()),
-                [photo.seed(config.seed) for photo in batch],
-                [prompts[index] for index in pictures],
-                [(photo.references and TASKS[task]().caption(photo)) or config.caption for photo in batch],
-            )
-            for index, photo, (picture, record) in zip(pictures, batch, results, strict=True):
-                store.save_picture(outputs[photo.name], picture)
-                finish(index, output=outputs[photo.name], **record)
+        batcher.run(partial(work, chosen), indices, picture_of, lambda at, why: finish(at, skipped=why))
     bar.close()
     store.state.wait_for_everyone()
     return {**manifest, **_collect(store, photos), "versions": versions()}
+
+
+def _check_gradients(target: Encoder, attack: Attack) -> None:
+    if attack.search in ("pgd", "apgd"):
+        require_whole_gradients(target, through_language_model=attack.name in ("output", "target"))
 
 
 def _home(image: object) -> object:

@@ -67,10 +67,14 @@ class AttackSettings:
         "The most tokens that a thinking model may spend before its answer.", THINKING_LENGTH
     )
     seed: int = option("Seeds the sample, the random starts and the intervals.", 0)
-    dtype: str = option("The dtype to load weights in.", "float32", choices=["float32", "bfloat16", "float16"])
+    dtype: str | None = option(
+        "The type to load weights in. By default float32, if that leaves enough memory.",
+        None,
+        choices=["float32", "bfloat16", "float16"],
+    )
     do_image_splitting: bool | None = option("Overrides tiling in Idefics3 and SmolVLM. False is far faster.", None)
     trust_remote_code: bool = option("Allow code from a model's repository to run.", False)
-    batch_size: int | None = option("Photos attacked together. By default as many as suit their size.", None)
+    batch_size: int | None = option("Photos attacked together. By default as many as fit in memory.", None)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

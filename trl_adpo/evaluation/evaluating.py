@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,11 @@ from tqdm.auto import tqdm
 
 from ..files import Json, write_json
 from ..models import VisionLanguageModel, load_text_encoder
+from ..models.gradient_check import cut_gradient
 from ..terminal import printable
+from .attacker import require_whole_gradients
+from .batching import Batcher, suitable_dtype
+from .conditions import Condition
 from .config import EvaluationConfig
 from .evaluation_sets import EvaluationSet, read_sets
 from .examiner import Examiner
@@ -24,7 +27,7 @@ from .results.summary import summarize
 from .scoring import Scorer, keys_to_score
 
 
-def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
+def evaluate(config: EvaluationConfig | None = None, **settings: object) -> Json:
     """Attack and score models, write `results.json` and `report.html` to `output_dir`, and return the results.
 
     Run it again to resume, or to add a model, a data source, an epsilon or an attack. Only what is new is computed.
@@ -37,8 +40,10 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
         >>> results = evaluate(model=["original", "hardened"], data="captions.jsonl", output_dir="report")
         >>> print(*results["verdict"])
     """
-    config = replace(config, **settings) if config else EvaluationConfig(**settings)
+    config = replace(config, **settings) if config else EvaluationConfig(**settings)  # type: ignore[arg-type]
     sets, models, store = read_sets(config), find_models(config), RunStore(config.output_dir)
+    named = [str(model.base) for model in models if model.vlm is None]
+    config = replace(config, dtype=config.dtype or suitable_dtype(named, store.state.device, config.trust_remote_code))
     text_encoder = cache(partial(load_text_encoder, device=store.state.device))
     if config.text_encoder:
         text_encoder(config.text_encoder)  # a wrong name fails before the folder is made
@@ -52,13 +57,19 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
             bar.set_description(printable(label))
             with model.loaded(store.state.device, config) as vlm:
                 resize = _resizing(vlm, model) if config.protocol == "robustvlm" else None
+                cut = _checked_gradient(vlm, [condition for data in sets for condition in data.conditions])
                 identity = describe(vlm)
                 store.pin(f"{number}/model", identity)
-                described.append(_description(model, vlm, label, number) | identity | {"resized": resize is not None})
+                described.append(
+                    _description(model, vlm, label, number)
+                    | identity
+                    | {"resized": resize is not None, "cut_gradient": cut}
+                )
+                batcher = Batcher(vlm, config.batch_size)
                 for data in sets:
                     reading = config.seed, config.gaussian_noise, config.max_thinking_length, judge, data.tidy
                     examiner = Examiner(vlm, data.task, *reading)
-                    scorer = Scorer(config, store, number, data, examiner, text_encoder, resize, bar)
+                    scorer = Scorer(config, store, number, data, examiner, text_encoder, resize, batcher, bar)
                     scorer.require_mostly_usable()
                     if data.task.uses_first_answers and model is models[0]:
                         scorer.take_answers_as_references()
@@ -66,7 +77,7 @@ def evaluate(config: EvaluationConfig | None = None, **settings: Any) -> Json:
                 if model is models[-1]:  # the report's token maps need it
                     store.state.wait_for_everyone()
                     results = store.once(partial(_finish, store, config, described, sets, vlm))
-            del vlm, examiner, scorer, resize
+            del vlm, examiner, scorer, resize, batcher
             gc.collect()  # one model in memory at a time
     return results
 
@@ -80,6 +91,17 @@ def _progress(store: RunStore, models: list[int], sets: list[EvaluationSet]) -> 
         for key in keys_to_score(model, data, index).values()
     ]
     return tqdm(total=len(done), initial=sum(done), unit="score", smoothing=0, disable=not store.state.is_main_process)
+
+
+def _checked_gradient(vlm: VisionLanguageModel, conditions: list[Condition]) -> str | None:
+    """A cut gradient is refused, unless a gradient-free attack runs too. Then it is returned, to be flagged."""
+    attacks = [each for each in conditions if each.is_white_box]
+    if all(each.search == "square" for each in attacks):
+        return None
+    if any(each.attack == "standard" or each.search == "square" for each in attacks):
+        return cut_gradient(vlm)
+    require_whole_gradients(vlm, through_language_model=True)
+    return None
 
 
 def _resizing(vlm: VisionLanguageModel, model: ModelSource) -> Callable[[Tensor], Tensor] | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..files import Json
 from ..models import ContrastiveEncoder, Encoding, Prompt, VisionLanguageModel
 from ..models.chat import whole_text
+from ..models.pixels import to_host
 from ..models.vlm import THINKING_LENGTH
 from .attacker import add_gaussian_noise
 from .samples import Sample
@@ -71,12 +72,13 @@ class Examiner:
         replies = self.vlm.reply(encodings, max(length, self.task.max_completion_length), self.max_thinking_length)
         own = self.vlm.score(encodings, [reply.ids for reply in replies])
         perplexities = (-own.log_probs.sum(1) / own.mask.sum(1)).exp().tolist()
-        outcomes = []
+        outcomes, all_logits = [], own.logits.cpu()
+        pictures = to_host(pictures) if pictures[0].is_floating_point() else pictures
         for row, (sample, reply) in enumerate(zip(samples, replies, strict=True)):
-            logits = own.logits[row, reply.start : len(reply.ids)].to("cpu", copy=True)
+            logits = all_logits[row, reply.start : len(reply.ids)].clone()
             answer = Answer(reply.text, reply.ids, reply.start, logits, self.task.score(self.tidy(reply.text), sample))
             perplexity = perplexities[row] if math.isfinite(perplexities[row]) else None
-            outcomes.append(Outcome(pictures[row].byte().cpu(), answer, perplexity))
+            outcomes.append(Outcome(pictures[row], answer, perplexity))
         return outcomes
 
     @torch.no_grad()
@@ -93,7 +95,7 @@ class Examiner:
                 "score": 0.0 if seen.unmeasured else seen.answer.score,
                 "perplexity": seen.perplexity,
                 "clip_score": None if similarities is None else max(100 * similarities[row].item(), 0.0),
-                "levels_moved": int((seen.picture.int() - clean[row].int()).abs().max()),
+                "levels_moved": int((seen.picture.maximum(clean[row]) - seen.picture.minimum(clean[row])).max()),
                 "faulty": seen.faulty,
                 "found_by": seen.found_by,
                 "missed_by_gradients": seen.missed_by_gradients,

@@ -95,7 +95,7 @@ def _in_memory(given: ModelArgument, config: EvaluationConfig) -> ModelSource:
         model, processor = given, load_processor(source, trust_remote_code=config.trust_remote_code)
     else:
         raise ValueError("This model does not say where it came from. Give it with its processor: (model, processor).")
-    if config.dtype != "float32" and model.dtype != getattr(torch, config.dtype):
+    if config.dtype not in (None, "float32") and model.dtype != getattr(torch, str(config.dtype)):
         raise ValueError(f"`dtype` is {config.dtype}, but a loaded model is used as it is, in {model.dtype}.")
     if changes := _tiling_change(processor, config):
         processor = copy.deepcopy(processor)

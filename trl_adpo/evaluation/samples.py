@@ -11,8 +11,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..attacks import seed_for
+from ..attacks.tokens import Encoder
 from ..images import UnreadableImageError, UnusableRowError, read_picture
-from ..models import Prompt, VisionLanguageModel
+from ..models import Prompt
 
 
 class Sample(NamedTuple):
@@ -36,13 +37,13 @@ class Sample(NamedTuple):
     def stored(self) -> object:
         return self.source if isinstance(self.source, Path) else self.source()
 
-    def picture(self, reader: VisionLanguageModel | None = None, prompt: Prompt = "") -> Tensor:
+    def picture(self, reader: Encoder | None = None, prompt: Prompt = "") -> Tensor:
         """Raises `UnusableRowError`, with the row's place, if there is none or if `reader` cannot be shown it."""
         try:
             if self.problem:
                 raise UnusableRowError(self.problem)
             picture = read_picture(self.stored())
-            if reader and (refusal := reader.chat.refusal(prompt, picture)):
+            if reader and (refusal := reader.refusal(prompt, picture)):
                 raise UnusableRowError(refusal)
         except UnusableRowError as error:
             is_missing = isinstance(error.__cause__, FileNotFoundError)

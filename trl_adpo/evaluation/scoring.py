@@ -10,7 +10,7 @@ from ..data import require_mostly_usable, spread
 from ..images import read_picture
 from ..models import ContrastiveEncoder
 from .attacker import Attacker, writes_target
-from .batching import picture_batches, suitable_batch_size
+from .batching import Batcher
 from .conditions import CLEAN, WORST, Condition
 from .config import EvaluationConfig
 from .evaluation_sets import EvaluationSet
@@ -40,6 +40,7 @@ class Scorer:
     examiner: Examiner
     text_encoder: Callable[[str], ContrastiveEncoder]
     resize: Callable[[Tensor], Tensor] | None
+    batcher: Batcher
     bar: tqdm
 
     def picture(self, index: int) -> Tensor:
@@ -58,15 +59,15 @@ class Scorer:
         number = data.conditions[Condition(CLEAN)]
         keys = [record_key(self.model, f"references-{number}", index) for index in range(len(data.samples))]
         waiting = (index for index in store.share(len(keys)) if not store.has(keys[index]))
-        for pictures in picture_batches(
-            waiting,
-            self.picture,
-            self._batch_size,
-            lambda index, why: store.write(keys[index], {"references": [], "problem": why}),
-        ):
+
+        def answer(pictures: dict[int, Tensor]) -> None:
             samples = [data.samples[index]._replace(references=("",)) for index in pictures]
             for index, seen in zip(pictures, self.examiner.observe(samples, list(pictures.values())), strict=True):
                 store.write(keys[index], {"references": [seen.answer.text]})
+
+        self.batcher.run(
+            answer, waiting, self.picture, lambda at, why: store.write(keys[at], {"references": [], "problem": why})
+        )
         store.state.wait_for_everyone()
         references = ((tuple(each["references"]), each.get("problem")) for each in map(store.read, keys))
         data.samples = [
@@ -77,18 +78,14 @@ class Scorer:
 
     def score(self) -> None:
         waiting = (index for index in self.store.share(len(self.data.samples)) if self._missing(index))
-        for pictures in picture_batches(waiting, self.picture, self._batch_size, self._skip):
-            samples = [self.data.samples[index] for index in pictures]
-            clean = dict(zip(pictures, self.examiner.observe(samples, list(pictures.values())), strict=True))
-            missing = {index: self._missing(index) for index in pictures}
-            for condition in self.data.conditions:
-                self._score(
-                    condition, {at: keys[condition] for at, keys in missing.items() if condition in keys}, clean
-                )
+        self.batcher.run(self._score_batch, waiting, self.picture, self._skip)
 
-    @property
-    def _batch_size(self) -> int:
-        return self.config.batch_size or suitable_batch_size(self.examiner.vlm)
+    def _score_batch(self, pictures: dict[int, Tensor]) -> None:
+        samples = [self.data.samples[index] for index in pictures]
+        clean = dict(zip(pictures, self.examiner.observe(samples, list(pictures.values())), strict=True))
+        missing = {index: self._missing(index) for index in pictures}
+        for condition in self.data.conditions:
+            self._score(condition, {at: keys[condition] for at, keys in missing.items() if condition in keys}, clean)
 
     def _missing(self, index: int) -> dict[Condition, str]:
         return {

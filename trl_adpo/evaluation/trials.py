@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..attacks import Attack, AttackResult
 from ..attacks.budget import Start
-from ..models.loading import half_precision
+from ..models.devices import half_precision
 from .aiming import Aim, AimedObjective
 from .attacker import Attacker
 from .examiner import Examiner, Outcome
@@ -120,11 +120,13 @@ class ProtocolRun:
         if not aims:
             prompts = self.examiner.prompts(samples)
             return self.attacker.run(attack, pictures, self.epsilon, seeds, prompts, half=self.half, start=start)
-        objective = AimedObjective(self.examiner, aims, dtype is None and not self.attacker.gaussian_noise)
-        is_broken = objective.is_broken if stage.scores_every_point else None
-        return self.attacker.search(
-            attack, objective, pictures, self.epsilon, seeds, dtype, start, is_broken, stage.name
+        photos = self.attacker.reduce(pictures)
+        is_exact = (
+            dtype is None and not self.attacker.gaussian_noise and all(each.copy is each.photo for each in photos)
         )
+        objective = AimedObjective(self.examiner, aims, photos, is_exact)
+        is_broken = objective.is_broken if stage.scores_every_point else None
+        return self.attacker.search(attack, objective, photos, self.epsilon, seeds, dtype, start, is_broken, stage.name)
 
     def _dtype(self, stage: Stage) -> torch.dtype | None:
         device = self.examiner.vlm.device

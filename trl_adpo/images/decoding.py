@@ -7,7 +7,6 @@ import io
 import os
 import warnings
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +41,7 @@ class UnreadableImageError(UnusableRowError):
     """Names an image and why it cannot be used."""
 
 
-def read_image(source: Any) -> Image.Image:
+def read_image(source: object) -> Image.Image:
     """Decode a path, bytes, a `datasets` image record, a PIL image, or an array of levels."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -59,24 +58,24 @@ def read_image(source: Any) -> Image.Image:
         raise UnreadableImageError(f"{_name(source)} cannot be read: {printable(str(error))}") from error
 
 
-def read_picture(source: Any) -> Tensor:
+def read_picture(source: object) -> Tensor:
     return to_picture(read_image(source))
 
 
 def to_picture(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+    return torch.from_numpy(np.stack([np.asarray(image.getchannel(band)) for band in range(3)]))
 
 
 def to_image(picture: Tensor) -> Image.Image:
-    return Image.fromarray(picture.permute(1, 2, 0).cpu().numpy())
+    return Image.merge("RGB", [Image.fromarray(band) for band in picture.cpu().numpy()])
 
 
-def _name(source: Any) -> str:
+def _name(source: object) -> str:
     path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
     return printable(str(path)) if isinstance(path, str | os.PathLike) and path else "An image without a file name"
 
 
-def _open(source: Any) -> Image.Image:
+def _open(source: object) -> Image.Image:
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path")
     if isinstance(source, bytes):

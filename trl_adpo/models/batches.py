@@ -58,10 +58,12 @@ class Packing:
     predicting: Tensor  # (rows, answers, width): the token that predicts each token of each answer
 
 
-def pack(prompt_lengths: Sequence[int], answer_lengths: Sequence[list[int]], device: torch.device) -> Packing:
+def pack(
+    prompt_lengths: Sequence[int], answer_lengths: Sequence[list[int]], width: int, device: torch.device
+) -> Packing:
     """The layout of rows that each hold a prompt and then its answers, padded on the right."""
     positions, branches = [], []
-    most, width = max(map(len, answer_lengths)), max(map(max, answer_lengths))
+    most = max(map(len, answer_lengths))
     predicting = torch.tensor(prompt_lengths)[:, None, None].repeat(1, most, width) - 1
     for row, (prompt, answers) in enumerate(zip(prompt_lengths, answer_lengths, strict=True)):
         positions.append(torch.cat([torch.arange(prompt), *(prompt + torch.arange(length) for length in answers)]))

@@ -12,7 +12,7 @@ from .vlm import Encoding, VisionLanguageModel
 
 class Blip(VisionLanguageModel):
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        pixels = self._pixel_inputs(pictures)
+        pixels = self._pixel_inputs(self.preprocess(pictures, self.device))
         with self.autocast():
             states = self.tower(**pixels).last_hidden_state
         return states[:, 1:], states

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import ProcessorMixin
 
 from ..files import Json
+from .pixels import require_not_too_thin
 
 Prompt = str | list[Json]  # plain text, or TRL's list of messages
 
@@ -55,6 +56,7 @@ class Chat:
         """One row's unpadded inputs, less the pixels. They depend on the picture's size alone."""
         key = (repr(prompt), picture.shape[1], picture.shape[2])
         if key not in self._cache:
+            require_not_too_thin(self.processor.image_processor, picture)
             text = self._render(prompt)
             bos = self.tokenizer.bos_token
             inputs = self.processor(

@@ -11,7 +11,6 @@ from PIL import Image
 from torch import Tensor
 from transformers import (
     AutoImageProcessor,
-    AutoModel,
     AutoTokenizer,
     BaseImageProcessor,
     CLIPImageProcessor,
@@ -19,15 +18,16 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from .loading import hub_arguments, load_config
-from .pixels import Preprocessor
+from .devices import switch_off_hub_kernels
+from .loading import hub_arguments, load_bare_model, load_config
+from .pixels import ImageInputs, Preprocessor, require_not_too_thin
 
 if TYPE_CHECKING:
     from open_clip import CLIP
 
 OPEN_CLIP_PREFIX = "open_clip:"
 OPEN_CLIP_CONFIG = "open_clip_config.json"
-_TYPES = ("clip", "siglip", "clip_vision_model", "siglip_vision_model")
+_TYPES = ("clip", "siglip", "clip_vision_model", "siglip_vision_model", "dinov2")
 
 
 class ContrastiveEncoder(ABC):
@@ -44,6 +44,10 @@ class ContrastiveEncoder(ABC):
         """The patch tokens, and the states that `embed_states` takes."""
 
     @abstractmethod
+    def features(self, inputs: ImageInputs) -> Tensor:
+        """What the tower makes of inputs that are preprocessed already."""
+
+    @abstractmethod
     def embed_states(self, states: Tensor) -> Tensor:
         """One point a tile in the space shared with text."""
 
@@ -53,6 +57,14 @@ class ContrastiveEncoder(ABC):
     @torch.no_grad()
     def similarity(self, pictures: Sequence[Tensor], texts: Sequence[str]) -> Tensor:
         return torch.cosine_similarity(self.embed_states(self.tower_states(pictures)[1]), self.embed_texts(texts))
+
+    def refusal(self, prompt: object, picture: Tensor) -> str | None:
+        """Why it cannot be shown this picture, or else `None`."""
+        try:
+            require_not_too_thin(self.preprocess.image_processor, picture)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def _pixels(self, pictures: Sequence[Tensor]) -> Tensor:
         return self.preprocess(pictures, self.device)["pixel_values"].to(next(self.model.parameters()).dtype)
@@ -67,10 +79,15 @@ class TransformersEncoder(ContrastiveEncoder):
         self.preprocess = Preprocessor(image_processor)
         self.has_text = tokenizer is not None
         self._is_clip = model.config.model_type.startswith("clip")
+        self._class_tokens = int(not model.config.model_type.startswith("siglip"))
+        switch_off_hub_kernels(model)
 
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         states = self.tower(pixel_values=self._pixels(pictures)).last_hidden_state
-        return states[:, int(self._is_clip) :], states
+        return states[:, self._class_tokens :], states
+
+    def features(self, inputs: ImageInputs) -> Tensor:
+        return self.tower(pixel_values=inputs["pixel_values"].to(self.model.dtype)).last_hidden_state
 
     def embed_states(self, states: Tensor) -> Tensor:
         if states.ndim != 3 or states.shape[-1] != self.tower.config.hidden_size:
@@ -113,6 +130,9 @@ class OpenClipEncoder(ContrastiveEncoder):
         output = self.model.visual.forward_intermediates(self._pixels(pictures), indices=1, output_fmt="NLC")
         return output["image_intermediates"][-1], output["image_features"]
 
+    def features(self, inputs: ImageInputs) -> Tensor:
+        return self.model.visual(inputs["pixel_values"])
+
     def embed_states(self, states: Tensor) -> Tensor:
         if states.ndim != 2:
             raise ValueError(
@@ -138,12 +158,14 @@ def import_open_clip() -> ModuleType:
 
 
 def load_encoder(name: str, device: torch.device | str = "cpu", **kwargs: object) -> ContrastiveEncoder:
-    """A CLIP or SigLIP, an open_clip folder, `open_clip:ARCHITECTURE/WEIGHTS` or `open_clip:hf-hub:REPO`."""
+    """A CLIP, SigLIP or DINOv2, an open_clip folder, `open_clip:ARCHITECTURE/WEIGHTS` or `open_clip:hf-hub:REPO`."""
     if is_open_clip(name):
         return _load_open_clip(name, device)
     if (kind := load_config(name, **kwargs).model_type) not in _TYPES:
-        raise ValueError(f"{name} ({kind}) is not a vision-language model, nor a CLIP, SigLIP or open_clip encoder.")
-    model = AutoModel.from_pretrained(name, **({"dtype": torch.float32, "use_safetensors": True} | kwargs))
+        raise ValueError(
+            f"{name} ({kind}) is not a vision-language model, nor a CLIP, SigLIP, DINOv2 or open_clip encoder."
+        )
+    model = load_bare_model(name, **({"dtype": torch.float32} | kwargs))
     hub = hub_arguments(kwargs)
     tokenizer = AutoTokenizer.from_pretrained(name, **hub) if hasattr(model, "text_model") else None
     return TransformersEncoder(

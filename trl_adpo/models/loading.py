@@ -1,22 +1,32 @@
 """Loading models and processors by name, with refusals that say why."""
 
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForImageTextToText,
     AutoProcessor,
+    LlavaForConditionalGeneration,
     PreTrainedConfig,
     PreTrainedModel,
     ProcessorMixin,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.utils import has_file
 
+from ..files import Json
+from . import tinyllava
 from .blip import Blip
+from .devices import switch_off_hub_kernels
 from .families import family_of
 from .vlm import VisionLanguageModel
 
+_KERNELS_ASKED_FOR = "_trl_adpo_kernels"
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
 
 
@@ -31,16 +41,46 @@ def load_config(name: str, **kwargs: object) -> PreTrainedConfig:
         raise ValueError(f"{name} holds a tower or an adapter, not a whole model. `trl-adpo transplant` makes one.")
     if not path.exists() and (path.is_absolute() or name.startswith(".")):
         raise FileNotFoundError(f"There is no model at {name}.")
+    if settings := _tinyllava_settings(name, kwargs):
+        return tinyllava.llava_config(name, settings, hub_arguments(kwargs))
+    return AutoConfig.from_pretrained(name, **hub_arguments(kwargs))
+
+
+def key_mapping(name: str, **kwargs: object) -> dict[str, str]:
+    """How to rename the weights of a checkpoint in another project's format. Empty for any other."""
+    return tinyllava.KEY_MAPPING if _tinyllava_settings(name, kwargs) else {}
+
+
+def has_safetensors(name: str, **kwargs: object) -> bool:
+    """False only for a checkpoint that has nothing but pickles."""
+    where = {key: value for key, value in hub_arguments(kwargs).items() if key in ("revision", "token", "cache_dir")}
+
+    def has(file: str) -> bool:
+        names = (
+            str(Path(str(kwargs.get("subfolder") or ""), each).as_posix()) for each in (file, f"{file}.index.json")
+        )
+        return any(
+            has_file(name, each, local_files_only=bool(kwargs.get("local_files_only")), **where) for each in names
+        )
+
+    return has("model.safetensors") or not has("pytorch_model.bin")
+
+
+def safe_arguments(name: str, **kwargs: object) -> dict[str, object]:
+    """For `from_pretrained`: no downloaded code unless it is asked for, and a pickle is read as plain tensors.
+
+    Left to itself, transformers would also ask the Hub to convert a pickle.
+    """
+    safe = {"trust_remote_code": False, "use_kernels": False, "weights_only": True}
+    return safe | {"use_safetensors": has_safetensors(name, **kwargs)} | kwargs
+
+
+def _tinyllava_settings(name: str, kwargs: dict[str, object]) -> Json | None:
     try:
         settings, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments(kwargs))
     except OSError as error:
         raise OSError(f"{name} is not a model's folder, and could not be had from the Hub. {error}") from error
-    if settings.get("model_type") == "tinyllava":
-        raise ValueError(
-            f"{name} is in TinyLLaVA Factory's format, which transformers cannot run. "
-            "Use a LLaVA in transformers' format."
-        )
-    return AutoConfig.from_pretrained(name, **hub_arguments(kwargs))
+    return settings if settings.get("model_type") == tinyllava.MODEL_TYPE else None
 
 
 def is_vlm(config: PreTrainedConfig) -> bool:
@@ -63,12 +103,37 @@ def require_vlm(name: str, **kwargs: object) -> PreTrainedConfig:
 
 
 def load_model(name: str, **kwargs: object) -> PreTrainedModel:
-    require_vlm(name, **kwargs)
-    defaults = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
-    return AutoModelForImageTextToText.from_pretrained(name, **(defaults | kwargs))
+    config, arguments = require_vlm(name, **kwargs), {"dtype": torch.float32} | safe_arguments(name, **kwargs)
+    with _plain_tensors(name):
+        if mapping := key_mapping(name, **kwargs):
+            model = LlavaForConditionalGeneration.from_pretrained(name, config=config, key_mapping=mapping, **arguments)
+            model._weight_conversions = None  # or it would be saved under the Factory's names
+        else:
+            model = AutoModelForImageTextToText.from_pretrained(name, **arguments)
+    setattr(model, _KERNELS_ASKED_FOR, arguments["use_kernels"])
+    return model
+
+
+def load_bare_model(name: str, **kwargs: object) -> PreTrainedModel:
+    """An encoder, with or without a text side."""
+    with _plain_tensors(name):
+        return AutoModel.from_pretrained(name, **safe_arguments(name, **kwargs))
+
+
+@contextmanager
+def _plain_tensors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{name} has a pickle that holds more than plain tensors, so it is not loaded.") from error
 
 
 def load_processor(name: str, do_image_splitting: bool | None = None, **kwargs: object) -> ProcessorMixin:
+    settings = None
+    with suppress(OSError):  # a folder may hold a processor alone
+        settings = _tinyllava_settings(name, kwargs)
+    if settings:
+        return tinyllava.llava_processor(name, settings, hub_arguments(kwargs))
     processor = AutoProcessor.from_pretrained(name, **hub_arguments(kwargs))
     if do_image_splitting is not None and splits_images(processor) is not None:
         processor.image_processor.do_image_splitting = do_image_splitting
@@ -81,6 +146,10 @@ def splits_images(processor: ProcessorMixin) -> bool | None:
 
 
 def wrap(model: PreTrainedModel, processor: ProcessorMixin) -> VisionLanguageModel:
+    """A loaded model with its processor, as the attacks take it. Any Hub kernels are switched off."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not getattr(base, _KERNELS_ASKED_FOR, False):
+        switch_off_hub_kernels(base)
     return (Blip if family_of(model.config).has_q_former else VisionLanguageModel)(model, processor)
 
 
@@ -90,13 +159,3 @@ def load_vlm(
     """A frozen model, ready to be attacked or asked."""
     model = load_model(name, device_map={"": device}, **kwargs).requires_grad_(False)
     return wrap(model, load_processor(name, do_image_splitting, **kwargs))
-
-
-def half_precision(device: torch.device) -> torch.dtype | None:
-    """The half precision that the device computes natively, if any."""
-    if device.type == "cpu":
-        capabilities = torch.cpu.get_capabilities()
-        return torch.bfloat16 if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else None
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float16
-    return torch.bfloat16

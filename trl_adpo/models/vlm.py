@@ -17,11 +17,14 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .batches import can_pack, pack, token_batch
 from .chat import Chat, Prompt
+from .devices import attention_configs
 from .families import family_of
-from .pixels import Preprocessor, by_picture
+from .pixels import ImageInputs, Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
 
 THINKING_LENGTH = 1024
+_ANY_PICTURE = torch.zeros((3, 64, 64), dtype=torch.uint8)
+_COSTLY_PADDING = 10**10  # tokens times weights
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,27 @@ class VisionLanguageModel:
         frozen = self.model.get_input_embeddings().weight.dtype
         mixed = frozen != torch.float32 and any(weight.dtype != frozen for weight in self.tower.parameters())
         dtype = self.autocast_dtype or (frozen if mixed else None)
+        if not dtype and frozen == torch.float32 and self.uses_flash_attention:
+            raise ValueError(
+                "Flash attention cannot run in float32. Use half precision, or load the model with another "
+                "`attn_implementation`."
+            )
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+
+    @cached_property
+    def uses_flash_attention(self) -> bool:
+        return any("flash" in (config._attn_implementation or "") for config in attention_configs(self.model))
+
+    def refusal(self, prompt: Prompt, picture: Tensor) -> str | None:
+        """Why it cannot be shown this row, or else `None`."""
+        return self.chat.refusal(prompt, picture)
+
+    def features(self, inputs: ImageInputs) -> Tensor:
+        """What the language model would receive of one picture's inputs, with no autocast of its own."""
+        others = self._encoder_inputs([self.chat.prompt_inputs("?", _ANY_PICTURE)])
+        return _rows(
+            self._encoder.get_image_features(**self._pixel_inputs(inputs), **others, return_dict=True).pooler_output
+        )
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -214,8 +237,8 @@ class VisionLanguageModel:
         Only answer positions reach the output layer, and a encoding that is given twice has its prompt read once.
         """
         rows = [torch.tensor(answer, dtype=torch.long) for answer in answers]
-        ids = pad_sequence(rows, batch_first=True).to(self.device)
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
+        padded = pad_sequence(rows, batch_first=True, padding_value=-1).to(self.device)
+        ids, mask = padded.clamp(min=0), (padded >= 0).long()
         with self.autocast():
             logits = self._answer_logits(encodings, rows, mask).float().to(self.device)
         log_probs = logits.log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1)
@@ -248,13 +271,12 @@ class VisionLanguageModel:
     def _encoder_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         return {}
 
-    def _pixel_inputs(self, pictures: Sequence[Tensor]) -> dict[str, Tensor]:
-        inputs = self.preprocess(pictures, self.device)
-        inputs["pixel_values"] = inputs["pixel_values"].to(self.tower.dtype)
+    def _pixel_inputs(self, inputs: ImageInputs) -> ImageInputs:
+        inputs = inputs | {"pixel_values": inputs["pixel_values"].to(self.tower.dtype)}
         return {name: value for name, value in inputs.items() if name in self._encoder_arguments}
 
     def _encode(self, pictures: Sequence[Tensor], **inputs: Tensor) -> BaseModelOutputWithPooling:
-        pixels = self._pixel_inputs(pictures)
+        pixels = self._pixel_inputs(self.preprocess(pictures, self.device))
         with self.autocast():
             return self._encoder.get_image_features(**pixels, **inputs, return_dict=True)
 
@@ -267,22 +289,35 @@ class VisionLanguageModel:
         groups = defaultdict(list)
         for row, encoding in enumerate(encodings):
             groups[id(encoding)].append(row)
-        if len(groups) < len(encodings) and can_pack(self.config):
-            return self._packed_logits(encodings, answers, list(groups.values()))
-        return self._logits(encodings, self._batch(encodings, answers), self._answer_positions(encodings, mask))
+        if len(groups) == len(encodings) or not can_pack(self.config):
+            return self._logits(encodings, self._batch(encodings, answers), self._answer_positions(encodings, mask))
+        shared = [rows for rows in groups.values() if len(rows) > 1]
+        alone = [rows for rows in groups.values() if len(rows) == 1]
+        # Rows of one answer would be padded to those of two. Ranks under ZeRO-3 must all make one pass.
+        is_costly = len(alone) * mask.shape[1] * self._language_model_weights() > _COSTLY_PADDING
+        logits: dict[int, Tensor] = {}
+        for part in (shared, alone) if is_costly else (list(groups.values()),):
+            logits |= self._packed_logits(encodings, answers, part, mask.shape[1])
+        return torch.stack([logits[row] for row in range(len(encodings))])
+
+    def _language_model_weights(self) -> int:
+        weights = list(self.model.get_decoder().parameters())
+        return 0 if hasattr(weights[0], "ds_id") else sum(weight.numel() for weight in weights)
 
     def _packed_logits(
-        self, encodings: Sequence[Encoding], answers: Sequence[Tensor], groups: list[list[int]]
-    ) -> Tensor:
+        self, encodings: Sequence[Encoding], answers: Sequence[Tensor], groups: list[list[int]], width: int
+    ) -> dict[int, Tensor]:
         shared = [encodings[rows[0]] for rows in groups]
         lengths = [[len(answers[row]) for row in rows] for rows in groups]
-        packing = pack([len(encoding.inputs["input_ids"]) for encoding in shared], lengths, self.device)
+        packing = pack([len(encoding.inputs["input_ids"]) for encoding in shared], lengths, width, self.device)
         batch = self._batch(shared, [torch.cat([answers[row] for row in rows]) for rows in groups])
         dtype = self.model.get_input_embeddings().weight.dtype
         batch |= {"attention_mask": packing.visible.to(dtype).log(), "position_ids": packing.positions}
         logits = self._logits(shared, batch, packing.predicting.flatten(1)).unflatten(1, packing.predicting.shape[1:])
-        places = sorted((row, group, slot) for group, rows in enumerate(groups) for slot, row in enumerate(rows))
-        return logits[[group for _, group, _ in places], [slot for *_, slot in places]]
+        slots = logits.flatten(0, 1).unbind()
+        return {
+            row: slots[at * logits.shape[1] + slot] for at, rows in enumerate(groups) for slot, row in enumerate(rows)
+        }
 
     def _logits(self, encodings: Sequence[Encoding], batch: dict[str, Tensor], positions: Tensor) -> Tensor:
         # Not through __call__: in training this runs inside the model's own call, whose hooks have fired already.
@@ -297,7 +332,8 @@ class VisionLanguageModel:
 
     def _batch(self, encodings: Sequence[Encoding], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
         batch = token_batch([encoding.inputs for encoding in encodings], answers, self.config, self.pad_id)
-        return {name: value.to(self.device) for name, value in batch.items()}
+        grid = {name: batch.pop(name).to(self.device) for name in batch.keys() & {"image_grid_thw"}}
+        return dict(zip(batch, torch.stack(list(batch.values())).to(self.device), strict=True)) | grid  # in one copy
 
     def _encoded(self, encodings: Sequence[Encoding]) -> dict[str, BaseModelOutputWithPooling]:
         first, *deeper = (

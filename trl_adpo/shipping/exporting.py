@@ -1,18 +1,19 @@
 """`trl-adpo export`: a hardened tower for programs that load an image encoder."""
 
 from pathlib import Path
-from typing import Any
 
+import torch
 import transformers
 from safetensors.torch import save_file
 
-from ..files import expanded, new_folder, require_empty, write_json
+from ..files import Json, expanded, new_folder, require_empty, write_json
 from ..models.encoders import OPEN_CLIP_CONFIG, is_open_clip
-from ..models.loading import load_config
+from ..models.loading import load_bare_model, load_config
 from . import open_clip_format
 from .artefact import FOLDER, HardenedTower
 from .reading import read_hardened
 from .transplanting import Name
+from .weight_files import write_tensors
 
 FORMATS = ("transformers", "open_clip")
 _CLASSES = {
@@ -25,9 +26,17 @@ _CLASSES = {
 
 
 def export(encoder: Name, output_dir: Name, format: str = "transformers", original: Name | None = None) -> Path:
-    """Write the tower as a `CLIPVisionModel` or `SiglipVisionModel`, or as a whole open_clip model.
+    """Write a hardened tower for programs that load an image encoder, and return its folder.
 
-    open_clip loads only whole models, so it needs `original`: the transformers `CLIPModel` that the tower came from.
+    Args:
+        encoder: A trained model, a checkpoint or a tower. One that is not finite, or that collapsed, is refused.
+        output_dir: A new folder.
+        format: `transformers` gives a `CLIPVisionModel`, `SiglipVisionModel` or `Dinov2Model`, and `open_clip` a
+            whole model.
+        original: For open_clip, the transformers `CLIPModel` that the tower came from.
+
+    Example:
+        >>> export("hardened", "tower")
     """
     if format not in FORMATS:
         raise ValueError(f"`format` must be one of {FORMATS}, not {format!r}.")
@@ -43,7 +52,7 @@ def export(encoder: Name, output_dir: Name, format: str = "transformers", origin
     return folder
 
 
-def _normalisation(tower: HardenedTower) -> dict[str, Any]:
+def _normalisation(tower: HardenedTower) -> Json:
     return {
         key: value
         for key, value in (tower.preprocessing or {}).items()
@@ -56,12 +65,18 @@ def _write_transformers(tower: HardenedTower, folder: Path) -> None:
     if kind not in _CLASSES:
         raise ValueError(f"A {kind} tower has no class of its own to be exported for. `transplant` can still move it.")
     model_class, is_siglip = getattr(transformers, _CLASSES[kind]), "Siglip" in _CLASSES[kind]
-    settings = {key: value for key, value in tower.config.items() if key not in ("model_type", "dtype")}
+    settings = {
+        key: value for key, value in tower.config.items() if key not in ("model_type", "dtype", "architectures")
+    }
     if is_siglip:
         settings["vision_use_head"] = "head.probe" in tower.weights
-    model = model_class(model_class.config_class(**settings))
-    model.load_state_dict(tower.weights)
+    with torch.device("meta"):
+        model = model_class(model_class.config_class(**settings, architectures=[_CLASSES[kind]], dtype="float32"))
+    model.load_state_dict({name: weight.float() for name, weight in tower.weights.items()}, assign=True)
     model.save_pretrained(folder)
+    if kind != "dinov2":  # transformers 4 needs this prefix, and without it loads random weights
+        prefixed = {f"vision_model.{name}": weight for name, weight in model.state_dict().items()}
+        write_tensors(prefixed, folder / "model.safetensors")
 
     side = tower.config["image_size"]
     square = (tower.preprocessing or {}).get("crop_size") or {"height": side, "width": side}
@@ -87,7 +102,7 @@ def _write_open_clip(tower: HardenedTower, original: str | None, folder: Path) -
             "open_clip also needs CLIP's projection and text encoder. In `original`, name the whole CLIP that the "
             "tower came from, in transformers' format, such as openai/clip-vit-large-patch14-336."
         )
-    clip = transformers.CLIPModel.from_pretrained(original, use_safetensors=True)
+    clip = load_bare_model(original)
     weights, settings = open_clip_format.whole_model(clip, dict(clip.vision_model.named_parameters()) | tower.weights)
     save_file(weights, folder / "open_clip_model.safetensors")
     pixels = transformers.CLIPImageProcessor(**_normalisation(tower))

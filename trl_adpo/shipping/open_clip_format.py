@@ -1,10 +1,16 @@
 """CLIP's weights under transformers' names and under open_clip's."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import CLIPModel, PreTrainedConfig
+
+from ..files import Json
+
+if TYPE_CHECKING:
+    from open_clip.transformer import VisionTransformer
 
 _NAMES = {
     "embeddings.class_embedding": "class_embedding",
@@ -56,7 +62,7 @@ def from_open_clip(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def tower_config(visual: Any) -> dict[str, Any]:
+def tower_config(visual: "VisionTransformer") -> Json:
     """A loaded open_clip tower's settings, as `CLIPVisionConfig` names them."""
     block = visual.transformer.resblocks[0]
     return {
@@ -71,7 +77,7 @@ def tower_config(visual: Any) -> dict[str, Any]:
     }
 
 
-def whole_model(clip: Any, tower: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def whole_model(clip: CLIPModel, tower: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Json]:
     """open_clip's weights and `model_cfg` for a transformers `CLIPModel` with this image tower."""
     vision, text = clip.config.vision_config, clip.config.text_config
     if vision.hidden_act != text.hidden_act or vision.hidden_act not in ("gelu", "quick_gelu"):
@@ -84,7 +90,7 @@ def whole_model(clip: Any, tower: Mapping[str, Tensor]) -> tuple[dict[str, Tenso
         "logit_scale": clip.logit_scale,
     }
 
-    def sizes(config: Any) -> dict[str, Any]:
+    def sizes(config: PreTrainedConfig) -> Json:
         ratio = config.intermediate_size / config.hidden_size
         return {"width": config.hidden_size, "layers": config.num_hidden_layers, "mlp_ratio": ratio}
 

@@ -1,24 +1,21 @@
 """A tower from any place that holds one, and the checks that two towers are the same one."""
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModel
 
+from ..files import Json
 from ..models import load_encoder
 from ..models.encoders import is_open_clip
-from ..models.loading import is_vlm, load_config
+from ..models.loading import is_vlm, load_bare_model, load_config
 from . import open_clip_format
 from .artefact import FINGERPRINT, FOLDER, RECORD, WEIGHTS, HardenedTower, differing, fingerprint
 from .stored import StoredModel, config_of
+from .weight_files import read_tensors
 
 # Settings that change what a tower computes. Most of them leave its shapes alone.
 _MUST_MATCH = {
@@ -32,11 +29,11 @@ _MUST_MATCH = {
 }
 
 
-def read_hardened(encoder: str, original: str | None) -> HardenedTower:
+def read_hardened(encoder: str, original: str | None, needs_config: bool = True) -> HardenedTower:
     """The tower with its fingerprint, which comes from its own record or else from `original`."""
     tower = _read(encoder)
     if original is None:
-        if not tower.config:
+        if needs_config and not tower.config:
             raise ValueError(f"{encoder} holds weights only. Name the tower that it was trained from in `original`.")
         return tower
     source = _read(original)
@@ -65,9 +62,9 @@ def require_fit(tower: HardenedTower, source: str, target: StoredModel) -> dict[
 
 
 def require_same_design(
-    ours: Mapping[str, Any],
+    ours: Json,
     our_shapes: Mapping[str, torch.Size],
-    theirs: Mapping[str, Any],
+    theirs: Json,
     their_shapes: Mapping[str, torch.Size],
     name: str,
 ) -> None:
@@ -75,6 +72,7 @@ def require_same_design(
         if key in ours and key in theirs and ours[key] != theirs[key]:
             raise ValueError(
                 f"The {meaning} differs: the hardened tower has {key}={ours[key]}, and {name} has {theirs[key]}."
+                + (" For a LLaVA, `change_resolution` allows that." if key == "image_size" else "")
             )
     shared = [key for key in their_shapes if key in our_shapes]
     if not shared:
@@ -101,7 +99,7 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 
 def _read(name: str) -> HardenedTower:
     if Path(name).is_file():
-        return HardenedTower(open_clip_format.from_open_clip(_read_state(Path(name))), {})
+        return HardenedTower(open_clip_format.from_open_clip(read_tensors(Path(name))), {})
     record = _find_record(name)
     if record is not None and record.weights:
         return record
@@ -114,7 +112,7 @@ def _read(name: str) -> HardenedTower:
         stored = StoredModel(name)
         weights, config = stored.tower_weights(), stored.tower_config
     else:
-        model = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+        model = load_bare_model(name)
         tower = getattr(model, "vision_model", model)
         weights, config = {key: weight.detach() for key, weight in tower.named_parameters()}, config_of(tower)
     return HardenedTower(weights, config) if record is None else replace(record, weights=weights, config=config)
@@ -129,13 +127,5 @@ def _find_record(name: str) -> HardenedTower | None:
             raise FileNotFoundError(f"There is no tower or model at {name}.")
         wanted = [prefix + file for prefix in ("", f"{FOLDER}/") for file in (RECORD, WEIGHTS, FINGERPRINT)]
         folder = Path(snapshot_download(name, allow_patterns=wanted))
-    return next((HardenedTower.load(place) for place in (folder, folder / FOLDER) if (place / RECORD).is_file()), None)
-
-
-def _read_state(path: Path) -> dict[str, Tensor]:
-    try:
-        # A named .pt file is read as tensors only, so it can run no code.
-        state: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise ValueError(f"{path} is not a file of plain tensors: {str(error).splitlines()[0]}") from error
-    return state.get("state_dict", state)
+    places = [place for place in (folder, folder / FOLDER) if (place / RECORD).is_file()]
+    return HardenedTower.load(max(places, key=lambda place: (place / WEIGHTS).is_file())) if places else None

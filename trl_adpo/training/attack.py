@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..attacks import AttackResult, Objective, pgd, seed_for
 from ..models import VisionLanguageModel
+from ..models.pixels import to_device
 from .rows import Row
 from .stopwatch import Stopwatch
 
@@ -73,7 +74,7 @@ class TrainingAttack:
     def _search(self, objective: Objective, clean: list[Tensor], steps: int, step_size: float | None) -> AttackResult:
         # From the pixels, so the start is the same in any batch, on any rank, and after a resume.
         seeds = [seed_for(self.seed, self.training_step, zlib.crc32(pixels.numpy().data)) for pixels in clean]
-        on_device = [pixels.to(self.vlm.device) for pixels in clean]
+        on_device = to_device(clean, self.vlm.device)
         return pgd(objective, on_device, self.epsilon, steps, step_size, seeds=seeds, keep_best=False)
 
     def _compare(self, objective: Objective, clean: list[Tensor], attacked: list[Tensor], steps: int) -> None:

@@ -98,7 +98,10 @@ class CheckSet:
 
     def batches(self, numbers: Sequence[int], shared: bool = True) -> Iterator[dict[int, Row]]:
         """The usable rows of this rank's share. Every rank gets as many batches, so some may be empty."""
-        state, size = PartialState(), self.args.per_device_eval_batch_size
+        args, state = self.args, PartialState()
+        size = args.per_device_eval_batch_size
+        if not args.is_given("per_device_eval_batch_size"):  # an attack needs the memory that training does
+            size = args.per_device_train_batch_size
         rank, ranks = (state.process_index, state.num_processes) if shared else (0, 1)
         for start in range(0, len(numbers), size * ranks):
             own = numbers[start : start + size * ranks][rank::ranks]

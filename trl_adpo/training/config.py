@@ -9,10 +9,10 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Self
 
 import torch
-from transformers.utils import is_torch_bf16_gpu_available
 from trl import DPOConfig
 
 from ..files import Json, expanded
+from ..models.devices import half_precision
 from ..options import option
 from .losses import OWN_LOSSES, TRL_LOSSES
 from .methods import METHODS
@@ -205,7 +205,9 @@ class AdPOConfig(PairSettings, DPOConfig):
         if self.bf16 is None:
             launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
             self.fp16: bool = self.fp16 or launched_with == "fp16"
-            suits = launched_with == "bf16" or (not on_cpu and is_torch_bf16_gpu_available())
+            device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
+            # Without it, float32 is the default: the attack's small gradients would round to zero in float16.
+            suits = launched_with == "bf16" or half_precision(device or torch.device("cpu")) == torch.bfloat16
             self.bf16: bool | None = suits and not self.fp16
         if on_cpu and self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing: bool | None = False

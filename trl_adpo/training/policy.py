@@ -13,6 +13,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..files import Json
 from ..models import VisionLanguageModel, load_model
@@ -87,6 +88,13 @@ def choose_trained_weights(
         for name in used:
             parameters[name].requires_grad_(True)
     return model
+
+
+def compile_tower(tower: nn.Module, backend: str | None, mode: str | None) -> None:
+    """Layer by layer, so that one compilation serves them all, in the attack and in training."""
+    for layer in tower.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.compile(backend=backend or "inductor", mode=mode)
 
 
 def _reaching_the_language_model(vlm: VisionLanguageModel, parameters: dict[str, nn.Parameter]) -> list[str]:

@@ -13,6 +13,7 @@ from ..data.loading import for_loader
 from ..data.source import AnyDataset
 from ..files import Json
 from ..models import load_processor, wrap
+from ..models.gradient_check import cut_gradient
 from ..models.loading import splits_images
 from ..models.tower import find_tower
 from .collator import DataCollatorForAdPO
@@ -21,7 +22,7 @@ from .methods import METHODS
 from .methods.adpo import AdPO
 from .policy import choose_trained_weights, load_policy
 from .rows import require_usable_rows
-from .sharding import count_weights, is_sharded
+from .sharding import count_weights, gathered, is_sharded
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -123,7 +124,13 @@ def processors(args: AdPOConfig, given: ProcessorMixin | None, name: str) -> tup
 
 def trainable(args: AdPOConfig, model: Model, processor: ProcessorMixin, peft_config: PeftConfig | None) -> Model:
     set_seed(args.seed)  # for LoRA's first weights
-    return choose_trained_weights(model, wrap(model, processor), peft_config, upcast=not _is_cast_whole(args))
+    vlm = wrap(model, processor)
+    vlm.autocast_dtype = autocast_dtype(args) if vlm.uses_flash_attention else None
+    model = choose_trained_weights(model, vlm, peft_config, upcast=not _is_cast_whole(args))
+    with gathered(model):
+        if cut := cut_gradient(vlm, is_dead_cut=True):
+            raise ValueError(f"This model cannot be hardened: {cut}.")
+    return model
 
 
 def autocast_dtype(args: AdPOConfig) -> torch.dtype | None:

@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from trl import DPOConfig
 
 from ..files import Json, read_json
-from ..models.loading import half_precision
+from ..models.devices import half_precision
 from ..shipping.artefact import HardenedTower
 from .config import AdPOConfig
 
@@ -49,7 +49,7 @@ def adopt_recipe(args: AdPOConfig, checkpoint: Path, fixed: Collection[str] = ()
     wanted = {name: value for name, value in _WHEN_UNRECORDED.items() if not args.is_given(name)} | recorded
     # How a batch is divided, and the precision, may follow the machine.
     wanted |= _same_batch(args, recorded, checkpoint)
-    if args.is_given("bf16") or args.fp16 or (args.device.type != "cpu" and not _has_bfloat16(args)):
+    if args.is_given("bf16") or args.fp16 or (recorded["bf16"] and half_precision(args.device) != torch.bfloat16):
         wanted.pop("bf16", None)
     changes = {
         name: value
@@ -69,10 +69,6 @@ def adopt_recipe(args: AdPOConfig, checkpoint: Path, fixed: Collection[str] = ()
         args.derive(max_steps=read_json(checkpoint / TRAINER_STATE_NAME)["max_steps"])
     args.check()
     return bool(changes)
-
-
-def _has_bfloat16(args: AdPOConfig) -> bool:
-    return half_precision(args.device) == torch.bfloat16
 
 
 def _same_batch(args: AdPOConfig, recorded: Json, checkpoint: Path) -> Json:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..data import PLACE, DataRow, find_layout, parse_row, require_mostly_usable, spread
 from ..images import UnusableRowError, read_image, to_picture
+from ..models.pixels import ImageInputs, Preprocessor
 from ..terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ class Row:
         attacked: The attacked image that it brings, if any.
         place: Where it stands in its file.
         position: Where it stands in the optimizer's whole batch, counted through all devices and accumulation steps.
+        inputs: What the processor makes of `pixels`, if a loader worker has done that already.
     """
 
     pixels: Tensor
@@ -35,6 +38,7 @@ class Row:
     attacked: Tensor | None = None
     place: str = "a row"
     position: int = 0
+    inputs: ImageInputs | None = None
 
 
 _GREY = torch.full((3, 64, 64), 100, dtype=torch.uint8)
@@ -70,7 +74,9 @@ def skip(error: UnusableRowError) -> None:
     logger.warning("Skipping %s.", printable(str(error)))
 
 
-def read_rows(stored: Sequence[StoredRow], max_side: int | None) -> dict[str, Rows]:
+def read_rows(
+    stored: Sequence[StoredRow], max_side: int | None, preprocess: Preprocessor | None = None
+) -> dict[str, Rows]:
     """The loader's collate function."""
     slots: list[Row | None] = []
     for each in stored:
@@ -79,6 +85,9 @@ def read_rows(stored: Sequence[StoredRow], max_side: int | None) -> dict[str, Ro
         except UnusableRowError as error:
             skip(error)
             slots.append(None)
+    for row in filter(None, slots):
+        with suppress(ValueError, RuntimeError, ArithmeticError):  # the trainer names a shape that is refused
+            row.inputs = preprocess.inputs_of(row.pixels) if preprocess else None
     return {"rows": Rows(slots)}
 
 

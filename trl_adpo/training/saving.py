@@ -1,6 +1,5 @@
 """Saved models that stock transformers loads, with the tower, the adapter and their cards."""
 
-import copy
 import json
 import logging
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from ..shipping.card import Artefact, CardDetails, model_card
 from ..shipping.stored import config_of
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
+from .config_files import ConfigFiles
 from .lora import deployable_tower
 from .output_folder import OutputFolder, write_card
 from .sharding import gathered, master_weights
@@ -42,9 +42,8 @@ class Saver:
         processor: ProcessorMixin,
     ) -> None:
         self.args, self.model, self.vlm = args, model, collator.vlm
-        # Training edits these, for example by turning the cache off. The saved model gets them as they were.
-        self._config, self._generation_config, self._processor = copy.deepcopy(
-            (self.vlm.config, self.vlm.model.generation_config, processor)
+        self._files = ConfigFiles(
+            self.vlm.model, processor, {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
         )
         with gathered(self.vlm.tower):
             self.fingerprint = fingerprint(collator.reference.weights())
@@ -80,7 +79,7 @@ class Saver:
             fingerprint=self.fingerprint,
             base_model=source if source and not Path(source).exists() else None,
             settings=settings,
-            preprocessing=json.loads(self._processor.image_processor.to_json_string()),
+            preprocessing=json.loads(self._files.processor.image_processor.to_json_string()),
             run=run,
         )
 
@@ -123,7 +122,7 @@ class Saver:
         return ["tower", "adapter"] if isinstance(self.model, PeftModel) else ["tower"]
 
     def card(self, record: HardenedTower, artefact: Artefact, location: str, details: CardDetails) -> str:
-        has_template = self._processor.chat_template is not None
+        has_template = self._files.processor.chat_template is not None
         return model_card(record, artefact, location, details, has_chat_template=has_template)
 
     def card_details(
@@ -177,13 +176,7 @@ class Saver:
                 record.save_record(folder)
 
     def _save_whole_model(self, tower: PreTrainedModel, folder: Path) -> None:
-        model, config = self.vlm.model, self._config
+        model = self.vlm.model
         with swapped_tower(model, tower):
             model.save_pretrained(folder, is_main_process=True)
-        # The frozen part's dtype, so that a bfloat16 model does not load at twice its size.
-        config.dtype, config.architectures = model.get_input_embeddings().weight.dtype, model.config.architectures
-        for name in config.sub_configs:
-            getattr(config, name).dtype = config.dtype
-        config.save_pretrained(folder)
-        self._generation_config.to_json_file(folder / "generation_config.json")
-        self._processor.save_pretrained(folder)
+        self._files.save(folder, model.get_input_embeddings().weight.dtype)

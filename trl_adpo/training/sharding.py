@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
@@ -67,8 +68,10 @@ def frozen_copy(module: PreTrainedModel, device: torch.device | str | None = Non
                 vars(shell)[name] = copy.deepcopy(dict(value), replacements)
             elif name == "_non_persistent_buffers_set" or not (name in vars(shell) or _is_instrumentation(name)):
                 vars(shell)[name] = value
+            elif isinstance(value, MethodType) and value.__self__ is part:  # a kernel that the user asked for
+                vars(shell)[name] = MethodType(value.__func__, shell)
     return shells[module].eval()
 
 
 def _is_instrumentation(name: str) -> bool:
-    return name in ("forward", "_old_forward") or "hook" in name or name.startswith("ds_")
+    return name in ("forward", "_old_forward", "_compiled_call_impl") or "hook" in name or name.startswith("ds_")

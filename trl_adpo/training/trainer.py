@@ -16,6 +16,8 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from ..data.loading import for_loader
 from ..data.source import AnyDataset
 from ..files import Json, expanded
+from ..models.devices import quickest_attention
+from ..models.footprint import footprint
 from ..shipping.artefact import HardenedTower
 from ..shipping.card import Artefact, CardDetails
 from ..shipping.parts import TowerPart, read_adapter_config
@@ -29,6 +31,7 @@ from .history import History
 from .methods import METHODS, Method
 from .methods.adpo import AdPO
 from .monitor import Monitor
+from .policy import compile_tower
 from .publishing import Publisher
 from .rows import STAND_IN, Rows, require_usable_rows
 from .saving import Saver
@@ -105,7 +108,9 @@ class AdPOTrainer(HookedDPOTrainer):
         self.saver, self.checkpoints = Saver(args, model, collator, published_processor), Checkpoints(self)
         self.publisher = Publisher(self, type(optimizers[0]).__name__ if optimizers[0] else None)
         self.step_log = StepLog(self)
-        self._batches_in_step = 0
+        self._batches_in_step, self._longest_row = 0, footprint(self.vlm).longest_row
+        if args.torch_compile:
+            compile_tower(self.vlm.tower, args.torch_compile_backend, args.torch_compile_mode)
         super().__init__(
             model,
             args,
@@ -149,7 +154,8 @@ class AdPOTrainer(HookedDPOTrainer):
         return output
 
     def training_step(self, model: nn.Module, inputs: Json, num_items_in_batch: Tensor | None = None) -> Tensor:
-        with self.stopwatch.timing("step"):
+        attention = quickest_attention(self.vlm.model, self.args.device, self._attention_dtype, self._longest_row)
+        with self.stopwatch.timing("step"), attention:
             loss = super().training_step(model, inputs, num_items_in_batch)
         self._batches_in_step = 0 if self.accelerator.sync_gradients else self._batches_in_step + 1
         self.step_log.add_times(self.stopwatch.take())
@@ -221,7 +227,7 @@ class AdPOTrainer(HookedDPOTrainer):
         if isinstance(dataset, dict):
             each = (self.evaluate(rows, ignore_keys, f"{metric_key_prefix}_{name}") for name, rows in dataset.items())
             return {name: value for metrics in each for name, value in metrics.items()}
-        self.model.eval()
+        nn.Module.train(self.model, False)  # `eval` would pick any Hub kernels' forms that have no backward pass
         started, measured = time.time(), validate(self, preparation.held_out_rows(dataset))
         metrics = speed_metrics(metric_key_prefix, started, num_samples=measured.pop("samples"))
         metrics |= {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
@@ -310,12 +316,20 @@ class AdPOTrainer(HookedDPOTrainer):
         """
         self.publisher.card(self.saver.card_details(model_name, dataset_name, tags, results))
 
+    @property
+    def _attention_dtype(self) -> torch.dtype | None:
+        """`None` leaves the attention as it is, as it must be where the user chose it."""
+        is_chosen = "attn_implementation" in (self.args.model_init_kwargs or {})
+        return None if is_chosen else self.vlm.autocast_dtype
+
     def _usable(self, rows: Rows) -> Rows:
         args = self.args
         first = (self._batches_in_step * args.world_size + args.process_index) * args.per_device_train_batch_size
         for position, row in enumerate(rows.slots, first):
             if row is not None:
                 row.position = position
+                if row.inputs:
+                    self.vlm.preprocess.remember(row.pixels, row.inputs)
         return self.data_collator.prompts.usable(rows)
 
     def _resume(self, checkpoint: Path) -> None:

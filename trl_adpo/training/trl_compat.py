@@ -39,32 +39,40 @@ def dpo_loss(
     """TRL's own loss and metrics for these weighted loss types, on scores of chosen rows and then rejected rows."""
     with torch.no_grad():
         log_probs = policy.logits.log_softmax(-1)
-        outputs = SimpleNamespace(
-            log_probs=policy.log_probs,
-            entropy=torch.special.entr(log_probs.exp()).sum(-1),
-            mean_logits=policy.logits.mean(-1),
-            is_top1=policy.logits.argmax(-1) == policy.ids,
-            log_sum_sq_probs=(2 * log_probs).logsumexp(-1) if args.use_weighting else None,
-        )
+        fixed = [
+            *(reference_log_probs, policy.mask, policy.logits.argmax(-1) == policy.ids, policy.logits.mean(-1)),
+            torch.special.entr(log_probs.exp()).sum(-1),
+            (2 * log_probs).logsumexp(-1) if args.use_weighting else policy.mask,
+        ]
+    # TRL reads some forty numbers one by one, so it gets them on the CPU in one copy.
+    own, *others = torch.stack([policy.log_probs, *(each.float() for each in fixed)]).cpu()
+    reference, mask, is_top1, mean_logits, entropy, log_sum_sq_probs = (each.detach() for each in others)
+    outputs = SimpleNamespace(
+        log_probs=own,
+        entropy=entropy,
+        mean_logits=mean_logits,
+        is_top1=is_top1.bool(),
+        log_sum_sq_probs=log_sum_sq_probs,
+    )
     trainer = SimpleNamespace(
         **{name: getattr(args, name) for name in (*_LOSS_SETTINGS, "use_weighting")},
         args=args,
         loss_types=[name for name, _ in terms],
         loss_weights=[weight for _, weight in terms],
         model=_NoModel().eval(),
-        ref_model=lambda **_: SimpleNamespace(log_probs=reference_log_probs),
+        ref_model=lambda **_: SimpleNamespace(log_probs=reference),
         # Ranks can hold different numbers of rows, so metrics are merged later, by the trainer.
-        accelerator=SimpleNamespace(device=policy.ids.device, gather=_same, gather_for_metrics=_same),
+        accelerator=SimpleNamespace(device=own.device, gather=_same, gather_for_metrics=_same),
         aux_loss_enabled=False,
         precompute_ref_logps=False,
         _metrics={"eval": defaultdict(list)},
         _total_train_tokens=0,
     )
     # TRL shifts its inputs by one: the added column stands for the prompt.
-    ids, mask = (nn.functional.pad(tensor, (1, 0)) for tensor in (policy.ids, policy.mask))
-    loss = DPOTrainer._compute_loss(trainer, lambda **_: outputs, {"input_ids": ids, "completion_mask": mask}, False)
+    mask = nn.functional.pad(mask.long(), (1, 0))
+    loss = DPOTrainer._compute_loss(trainer, lambda **_: outputs, {"input_ids": mask, "completion_mask": mask}, False)
     metrics = {name: values[0] for name, values in trainer._metrics["eval"].items() if name != "num_tokens"}
-    return torch.as_tensor(loss, device=ids.device), metrics
+    return torch.as_tensor(loss, device=policy.ids.device), metrics
 
 
 class HookedDPOTrainer(DPOTrainer, ABC):
@@ -77,7 +85,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         base = model.get_base_model() if isinstance(model, PeftModel) else model
         loading, args.model_init_kwargs = args.model_init_kwargs, None  # used already; TRL would warn that they are not
         self.reference_tower: nn.Module | None = None
-        with _left_as_it_is(base):
+        with _left_as_it_is(base), _not_compiled_whole(args):
             # Any `ref_model` stops TRL from loading a second model. The property below hides it from the rest.
             super().__init__(model=model, ref_model=nn.Module(), args=args, **kwargs)
         args.model_init_kwargs = loading
@@ -180,7 +188,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
     def _get_dataloader(self, dataset: Dataset | IterableDataset, *args: object, **kwargs: object) -> DataLoader:
         """Workers only read. The attack waits for `compute_loss`, where it meets the weights of that step."""
         collator = self.data_collator  # type: ignore[has-type]
-        self.data_collator = partial(read_rows, max_side=self.args.max_image_side)
+        self.data_collator = partial(read_rows, max_side=self.args.max_image_side, preprocess=collator.vlm.preprocess)
         try:
             numbered = NumberedRows(dataset) if isinstance(dataset, Dataset) else dataset
             return super()._get_dataloader(numbered, *args, **kwargs)
@@ -236,6 +244,17 @@ class _NoModel(nn.Module):
 
 def _same(value: Tensor) -> Tensor:
     return value
+
+
+@contextmanager
+def _not_compiled_whole(args: DPOConfig) -> Iterator[None]:
+    """Accelerate would compile the model's own call, which neither the attack nor generation goes through."""
+    asked = args.torch_compile, args.torch_compile_backend, args.torch_compile_mode
+    args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+    try:
+        yield
+    finally:
+        args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = asked
 
 
 @contextmanager

@@ -64,7 +64,8 @@ def cluster_map(labels: list[list[int]]) -> Image.Image:
 
 def difference(clean: Tensor, attacked: Tensor) -> tuple[Image.Image, int]:
     """The change around mid-grey, magnified to fill the range, and by how much."""
-    change = attacked.int() - clean.int()
+    every = max(max(clean.shape) // _SIDE, 1)  # no more of a large photo than is shown
+    change = attacked[:, ::every, ::every].int() - clean[:, ::every, ::every].int()
     gain = max(127 // max(int(change.abs().max()), 1), 1)
     return fitted(to_image((128 + gain * change).clamp(0, 255).byte()), Image.Resampling.NEAREST), gain
 

@@ -125,6 +125,9 @@ def _shuffled_score(task: Task, clean: Sequence[tuple[Sample, Json]]) -> float:
 
 
 def model_flags(models: Sequence[Json]) -> Iterator[tuple[str, Flag]]:
+    for model in models:
+        if model["cut_gradient"]:
+            yield model["label"], Flag("cut_gradient", f"{model['cut_gradient']}.", blocking=True)
     for first, second in combinations(models, 2):
         if first["weights_sha256"] == second["weights_sha256"]:
             yield second["label"], Flag("same_weights", f"its weights are exactly those of {first['label']}.")

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from statistics import mean
 
 from ...files import Json
-from ...models.loading import half_precision
+from ...models.devices import half_precision
 from ..conditions import CLEAN, Condition
 from ..config import PROTOCOLS, EvaluationConfig
 from ..evaluation_sets import EvaluationSet
