@@ -1,13 +1,12 @@
-"""One-step training at a large epsilon, with the guard and without, on the demo's pocket model.
+"""The default one-step attack at a large epsilon, with the guard and without, on the demo's pocket model.
 
     python benchmarks/guard.py --output_dir guard
 
-Both runs have the same settings and seed, so they are the same run until the guard acts. Each kept checkpoint is scored
-on held-out drawings. Run it again to resume.
+The first two runs start from the original. The last two go on from the guarded one, so they have robustness to lose.
+Each two have the same settings and seed, and are the same run until the guard acts. Run it again to resume.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 from trl_adpo import AdPOConfig, AdPOTrainer, evaluate
@@ -15,77 +14,78 @@ from trl_adpo.demo import quick_start
 from trl_adpo.files import read_json, write_json
 from trl_adpo.models import load_model
 
-RUNS = {"unguarded": {"max_attack_steps": 1}, "guarded": {}}
+TRAINING_EPSILON, TEST_EPSILON = 48 / 255, 32 / 255
+UNGUARDED, CONTINUED = {"max_attack_steps": 1}, {"max_steps": 300, "epsilon_warmup_steps": 0}
+RUNS = {  # where each starts, and its settings
+    "guarded": ("original", {"max_steps": 600}),
+    "unguarded": ("original", {"max_steps": 600, **UNGUARDED}),
+    "continued-unguarded": ("guarded", CONTINUED | UNGUARDED),
+    "continued-guarded": ("guarded", CONTINUED),
+}
 
 
-def train(name, options):
-    folder = options.output_dir / name
-    if not (summary := options.output_dir / f"{name}.json").is_file():
+def train(name, folder):
+    start, settings = RUNS[name]
+    if not (summary := folder / f"{name}.json").is_file():
         args = AdPOConfig(
-            str(folder),
-            epsilon=options.epsilon,
-            max_steps=options.steps,
-            save_steps=options.save_steps,
-            logging_steps=50,
+            str(folder / name),
+            epsilon=TRAINING_EPSILON,
             max_completion_length=8,
-            bf16=True,
-            seed=options.seed,
+            logging_steps=50,
             log_completions=False,
             disable_tqdm=True,
-            **RUNS[name] | options.settings,
+            **settings,
         )
-        original = load_model(str(options.output_dir / "original"))
-        pictures = quick_start.training_pictures(0)
-        trainer = AdPOTrainer(options.output_dir / "start", original, args=args, train_dataset=pictures)
-        seconds = trainer.train(any(folder.glob("checkpoint-*"))).metrics["train_runtime"]
-        shares = {
-            log["step"]: round(log["attack/share"], 2) for log in trainer.state.log_history if "attack/share" in log
-        }
-        times = {"seconds": round(seconds), "seconds of checks": round(trainer.monitor.seconds)}
-        write_json(summary, times | {"lengthened at": trainer.history.guard.lengthened_at, "shares": shares})
+        original, pictures = load_model(str(folder / "original")), quick_start.training_pictures(0)
+        trainer = AdPOTrainer(folder / start, original, args, train_dataset=pictures)
+        seconds = trainer.train(any((folder / name).glob("checkpoint-*"))).metrics["train_runtime"]
+        trainer.save_model()
+        logs = trainer.state.log_history
+        write_json(
+            summary,
+            {
+                "seconds": round(seconds),
+                "seconds of checks": round(trainer.monitor.seconds),
+                "answers changed at the end": [log["attack/changed"] for log in logs if "loss" in log][-1],
+                "lengthened at": trainer.history.guard.lengthened_at,
+                "shares": {log["step"]: round(log["attack/share"], 2) for log in logs if "attack/share" in log},
+            },
+        )
     return read_json(summary)
 
 
-def score(name, step, options):
+def score(name, options):
     results = evaluate(
-        model=options.output_dir / name / f"checkpoint-{step}",
-        base_model=options.output_dir / "original",
+        model=options.output_dir / name,
         data=options.output_dir / "held-out" / "labels.jsonl",
-        epsilon=options.test_epsilon,
+        epsilon=TEST_EPSILON,
         protocol=options.protocol,
         limit=options.limit,
+        half_precision=True,
         max_completion_length=8,
         examples=0,
-        output_dir=options.output_dir / "evaluations" / f"{name}-{step}-{options.protocol}-{options.limit}",
+        output_dir=options.output_dir / "evaluations" / f"{name}-{options.protocol}-{options.limit}",
     )
-    rows = (row for row in results["scores"] if row["attack"] in ("clean", "worst"))
-    return {
-        row["condition"]: f"{row['score']:.0f} [{row['interval'][0]:.0f}, {row['interval'][1]:.0f}]" for row in rows
-    }
+    rows = [row for row in results["scores"] if row["attack"] in ("clean", "worst")]
+    scores = {row["condition"]: "{:.0f} [{:.0f}, {:.0f}]".format(row["score"], *row["interval"]) for row in rows}
+    return scores | {"flags": [flag["kind"] for flag in results["flags"]]}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--epsilon", default="48/255")
-    parser.add_argument("--test_epsilon", nargs="+", default=["16/255"])
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--save_steps", type=int, default=100)
-    parser.add_argument("--scored_steps", type=int, nargs="*", default=[200, 600])
     parser.add_argument("--protocol", default="standard")
-    parser.add_argument("--limit", type=int, default=32)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--settings", type=json.loads, default={}, help="JSON that overrides both runs' settings.")
+    parser.add_argument("--limit", type=int, default=48, help="Held-out drawings to score.")
     options = parser.parse_args()
     if not (options.output_dir / "original").is_dir():
         quick_start.save_pocket_model(options.output_dir / "original", 0)
     if not (options.output_dir / "held-out").is_dir():
         quick_start.save_held_out_pictures(options.output_dir / "held-out", 0)
     for name in options.runs:
-        print(name, train(name, options), flush=True)
-        for step in options.scored_steps:
-            print(name, step, score(name, step, options), flush=True)
+        print(name, train(name, options.output_dir), flush=True)
+    for name in options.runs:
+        print(name, score(name, options), flush=True)
 
 
 if __name__ == "__main__":

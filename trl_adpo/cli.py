@@ -1,11 +1,13 @@
 """`trl-adpo` and `python -m trl_adpo`."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.resources import files
+from types import ModuleType
 
 from . import __version__
 from .errors import TrainingFailedError
@@ -19,6 +21,18 @@ COMMANDS = {
     "transplant": "put a hardened tower into another model",
     "export": "write a hardened tower for CLIPVisionModel, SiglipVisionModel or open_clip",
 }
+
+
+def _imported(name: str) -> ModuleType:
+    """Torch and transformers make a million objects that live for good. Sweeping them is a fifth of a short command."""
+    if "torch" in sys.modules:
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -36,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(import_module(".commands.help_pages", __package__).other_flags(command))
         parser.exit()
     try:
-        module = import_module(f".commands.{command}", __package__)
+        module = _imported(f"{__package__}.commands.{command}")
         module.run(import_module(".commands.parsing", __package__).with_full_names(module.ALIASES, arguments[1:]))
     except (ValueError, OSError) as error:
         if os.environ.get("TRL_ADPO_TRACEBACK"):

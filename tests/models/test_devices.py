@@ -104,7 +104,7 @@ def test_the_values_are_resized_on_the_cpu_wherever_the_attack_runs(saved, famil
 
         def to(self, *args, **kwargs):
             moved = super().to(*args, **kwargs)
-            return moved.cpu() if "cpu" in args else moved
+            return moved.cpu() if torch.device("cpu") in args and self.dtype == torch.uint8 else moved
 
     def run(pictures, *args, own=preprocess.run):
         seen.append((type(pictures[0]), pictures[0].dtype))

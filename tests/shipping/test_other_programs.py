@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.training.helpers import changed, stock, trainer_for, weights
@@ -62,6 +62,11 @@ def as_version_4_wrote_it(folder):
     del config["text_config"]["rope_parameters"]
     config["text_config"]["rope_theta"] = 7.0
     write_json(folder / "config.json", config)
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {
+        key.replace("vision_tower.", "vision_tower.vision_model."): each.clone() for key, each in tensors.items()
+    }
+    save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..models.devices import sent
+
 Start = Literal["uniform", "gaussian", "corner", "clean"]
 
 
@@ -96,4 +98,4 @@ class Budget:
             else:
                 uniform = torch.rand(shape, generator=generator) * 2 - 1
                 draws.append(uniform.sign() if kind == "corner" else uniform)
-        return self.project(self.clean + self.radius * self.flatten(draws).to(self.clean.device))
+        return self.project(self.clean + self.radius * sent(self.flatten(draws), self.clean.device))

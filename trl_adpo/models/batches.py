@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
 from .chat import TOKEN_INPUTS
+from .devices import sent
 from .families import PLAINLY_CAUSAL_LANGUAGE_MODELS, family_of
 
 
@@ -70,6 +71,6 @@ def pack(
         branches.append(torch.repeat_interleave(torch.tensor([prompt, *answers])))
         for index, length in enumerate(answers):
             predicting[row, index, 1:length] += sum(answers[:index]) + torch.arange(length)[1:]
-    branch = pad_sequence(branches, batch_first=True, padding_value=-1).to(device)
+    branch = sent(pad_sequence(branches, batch_first=True, padding_value=-1), device)
     visible = ((branch[:, None] == 0) | (branch[:, None] == branch[:, :, None])).tril()
-    return Packing(pad_sequence(positions, batch_first=True).to(device), visible[:, None], predicting.to(device))
+    return Packing(sent(pad_sequence(positions, batch_first=True), device), visible[:, None], sent(predicting, device))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,11 @@ def memory(device: torch.device) -> tuple[int, int]:
         return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
     host = psutil.virtual_memory()
     return host.available, host.total
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host to a GPU can join its queue, so that the host does not wait for the work before it."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 def switch_off_hub_kernels(model: PreTrainedModel) -> None:

@@ -8,6 +8,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import BaseImageProcessor
 
 from ..images import UnusableRowError
+from .devices import sent
 
 ImageInputs = dict[str, Tensor]
 _MOST_ENLARGED = 2**24  # pixels. At a short side of 336, that is an image 148 times as long as it is wide.
@@ -45,8 +46,8 @@ class Preprocessor:
         with torch.autocast(device.type, enabled=False):
             if not pictures[0].is_floating_point():
                 inputs = _batched([self.inputs_of(picture) for picture in pictures])
-                return {key: value.to(device) for key, value in inputs.items()}
-            inputs = {key: value.to(device) for key, value in self.run(to_host(pictures)).items()}
+                return {key: sent(value, device) for key, value in inputs.items()}
+            inputs = {key: sent(value, device) for key, value in self.run(to_host(pictures)).items()}
             if torch.is_grad_enabled() and pictures[0].requires_grad:
                 smooth = self.run(pictures, self.gradient_kwargs)["pixel_values"].to(device)
                 inputs["pixel_values"] = inputs["pixel_values"] + (smooth - smooth.detach())
@@ -97,12 +98,12 @@ def require_not_too_thin(image_processor: BaseImageProcessor, picture: Tensor) -
 
 def to_host(pictures: Sequence[Tensor]) -> list[Tensor]:
     """In 8 bits on the CPU, with one copy from the device for all."""
-    return to_device([picture.detach().byte() for picture in pictures], "cpu")
+    return to_device([picture.detach().byte() for picture in pictures], torch.device("cpu"))
 
 
-def to_device(pictures: Sequence[Tensor], device: torch.device | str) -> list[Tensor]:
+def to_device(pictures: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """With one copy to the device for all."""
-    parts = torch.cat([picture.flatten() for picture in pictures]).to(device).split([each.numel() for each in pictures])
+    parts = sent(torch.cat([each.flatten() for each in pictures]), device).split([each.numel() for each in pictures])
     return [part.view(picture.shape) for part, picture in zip(parts, pictures, strict=True)]
 
 

@@ -17,7 +17,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .batches import can_pack, pack, token_batch
 from .chat import Chat, Prompt
-from .devices import attention_configs
+from .devices import attention_configs, sent
 from .families import family_of
 from .pixels import ImageInputs, Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
@@ -237,7 +237,7 @@ class VisionLanguageModel:
         Only answer positions reach the output layer, and a encoding that is given twice has its prompt read once.
         """
         rows = [torch.tensor(answer, dtype=torch.long) for answer in answers]
-        padded = pad_sequence(rows, batch_first=True, padding_value=-1).to(self.device)
+        padded = sent(pad_sequence(rows, batch_first=True, padding_value=-1), self.device)
         ids, mask = padded.clamp(min=0), (padded >= 0).long()
         with self.autocast():
             logits = self._answer_logits(encodings, rows, mask).float().to(self.device)
@@ -325,15 +325,13 @@ class VisionLanguageModel:
         return self.model.forward(**batch, mm_encoder_outputs=encoded, logits_to_keep=positions, use_cache=False).logits
 
     def _answer_positions(self, encodings: Sequence[Encoding], mask: Tensor) -> Tensor:
-        last_prompt_token = torch.tensor(
-            [len(encoding.inputs["input_ids"]) - 1 for encoding in encodings], device=mask.device
-        )
+        last_prompt_token = sent(torch.tensor([len(each.inputs["input_ids"]) - 1 for each in encodings]), mask.device)
         return last_prompt_token[:, None] + torch.arange(mask.shape[1], device=mask.device) * mask
 
     def _batch(self, encodings: Sequence[Encoding], answers: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
         batch = token_batch([encoding.inputs for encoding in encodings], answers, self.config, self.pad_id)
-        grid = {name: batch.pop(name).to(self.device) for name in batch.keys() & {"image_grid_thw"}}
-        return dict(zip(batch, torch.stack(list(batch.values())).to(self.device), strict=True)) | grid  # in one copy
+        grid = {name: sent(batch.pop(name), self.device) for name in batch.keys() & {"image_grid_thw"}}
+        return dict(zip(batch, sent(torch.stack(list(batch.values())), self.device), strict=True)) | grid  # in one copy
 
     def _encoded(self, encodings: Sequence[Encoding]) -> dict[str, BaseModelOutputWithPooling]:
         first, *deeper = (

@@ -12,8 +12,9 @@ from .config import AdPOConfig
 logger = logging.getLogger(__name__)
 
 _LONGER_STEPS = 8
-_EVERY = 50  # steps between two comparisons, which keeps their cost to a few percent
-_FEWEST_IMAGES = 8
+_FIRST = 10
+_EVERY = 60  # steps of training for each step with a comparison, which keeps their cost to a few percent
+_FEWEST_IMAGES, _IMAGES_TO_ACT_ON = 8, 24
 # An undefended model also yields more to the longer attack. What marks the failure is that the share falls.
 _LOW_SHARE, _FALL, _LOWEST_SHARE = 0.3, 0.6, 0.1
 
@@ -27,6 +28,7 @@ class AttackGuard:
 
     lengthened_at: list[int] = field(default_factory=list)  # each of these steps doubled the attack
     best_share: float = 0.0
+    comparisons: int = 0  # the steps that had one
     rises: list[float] = field(default_factory=lambda: [0.0, 0.0, 0])  # since the last decision
 
     def epsilon(self, args: AdPOConfig, step: int, max_steps: int) -> float:
@@ -43,27 +45,31 @@ class AttackGuard:
             return args.attack_step_size
         return min(args.attack_step_size, 2.5 * args.epsilon / self.steps(args))
 
-    def longer_steps(self, args: AdPOConfig, step: int) -> int | None:
-        """The length of the attack to compare with at this step, if any. Small batches compare for several steps."""
-        is_due = (step + 1) % _EVERY == 0 or self.rises[2] > 0
+    def longer_steps(self, args: AdPOConfig, step: int, max_steps: int) -> int | None:
+        """The length of the attack to compare with at this step, if any. A decision may take several steps."""
+        is_due = max_steps >= _EVERY and (step >= _FIRST + _EVERY * self.comparisons or self.rises[2] > 0)
         return max(_LONGER_STEPS, 2 * self.steps(args)) if is_due and self.steps(args) < args.max_attack_steps else None
 
     def observe(self, rises: Sequence[Rises]) -> None:
         self.rises = [sum(parts) for parts in zip(self.rises, *rises, strict=True)]
 
     def decide(self, args: AdPOConfig, step: int) -> float | None:
-        """After an update. Return the training attack's share of the longer one's rise, if enough images gave one."""
+        """After an update. Return the training attack's share of the longer one's rise, once enough images give it."""
         training, longer, images = self.rises
-        if images < _FEWEST_IMAGES:
+        self.comparisons += images > 0
+        share = training / longer if 0 < longer < math.inf else math.nan
+        is_low = share < max(min(_LOW_SHARE, _FALL * self.best_share), _LOWEST_SHARE)
+        if images < (_IMAGES_TO_ACT_ON if is_low else _FEWEST_IMAGES):  # a few images can mislead
             return None
         self.rises = [0.0, 0.0, 0]
-        if not 0 < longer < math.inf or math.isnan(share := training / longer):
-            return None
-        if share < max(min(_LOW_SHARE, _FALL * self.best_share), _LOWEST_SHARE):
+        if is_low:
             self.lengthened_at.append(step)
-            logger.warning(
-                "At step %d the training attack found only %.0f%% of what a longer one did. It now takes %d steps.",
-                *(step, 100 * share, self.steps(args)),
-            )
-        self.best_share = max(self.best_share, share)
+            if args.process_index == 0:
+                logger.warning(
+                    "At step %d the training attack found only %.0f%% of what a longer one did. It now takes %d steps.",
+                    *(step, 100 * share, self.steps(args)),
+                )
+        if not math.isfinite(share):
+            return None
+        self.best_share = max(self.best_share, min(share, 1))
         return share

@@ -197,7 +197,8 @@ class AdPOTrainer(HookedDPOTrainer):
         attack = partial(TrainingAttack, self.vlm, self.stopwatch, steps=guard.steps(args), seed=args.seed)
         if step is None:
             return attack(args.epsilon, step_size=guard.step_size(args), training_step=-1)
-        epsilon, longer = guard.epsilon(args, step, self.state.max_steps), guard.longer_steps(args, step)
+        epsilon = guard.epsilon(args, step, self.state.max_steps)
+        longer = guard.longer_steps(args, step, self.state.max_steps)
         return attack(epsilon, step_size=guard.step_size(args), training_step=step, longer_steps=longer)
 
     def before_first_step(self) -> None:

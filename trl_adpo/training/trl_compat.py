@@ -21,6 +21,7 @@ from trl import DPOConfig, DPOTrainer
 from trl.models.utils import _ForwardRedirection, add_hooks, remove_hooks
 
 from ..models import Scores
+from ..models.devices import sent
 from .rows import NumberedRows, read_rows
 from .sharding import gathered, is_sharded
 
@@ -72,7 +73,7 @@ def dpo_loss(
     mask = nn.functional.pad(mask.long(), (1, 0))
     loss = DPOTrainer._compute_loss(trainer, lambda **_: outputs, {"input_ids": mask, "completion_mask": mask}, False)
     metrics = {name: values[0] for name, values in trainer._metrics["eval"].items() if name != "num_tokens"}
-    return torch.as_tensor(loss, device=policy.ids.device), metrics
+    return sent(torch.as_tensor(loss), policy.ids.device), metrics
 
 
 class HookedDPOTrainer(DPOTrainer, ABC):

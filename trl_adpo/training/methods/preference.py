@@ -9,6 +9,7 @@ from accelerate.utils import reduce
 from torch import Tensor
 
 from ...models import Scores, VisionLanguageModel
+from ...models.devices import sent
 from ..losses import TRL_LOSSES, first_differing_sentence, kto_loss, simpo_loss
 from ..trl_compat import dpo_loss
 from .pairs import Example, PairMaker
@@ -76,5 +77,5 @@ def without_gradient(scores: Scores, rows: list[bool]) -> Scores:
     """These rows still count in the loss's value, but teach nothing."""
     if not any(rows):
         return scores
-    chosen = torch.tensor(rows, device=scores.log_probs.device)[:, None]
+    chosen = sent(torch.tensor(rows), scores.log_probs.device)[:, None]
     return replace(scores, log_probs=torch.where(chosen, scores.log_probs.detach(), scores.log_probs))
