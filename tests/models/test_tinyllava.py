@@ -30,6 +30,9 @@ def write_checkpoint(folder, kind, tower_kind="siglip_vision_model"):
     text = tiny.text(kind, words, initializer_range=0.2)
     text["vocab_size"] += 8 * (kind in ("qwen2", "phi"))
     language = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(**text)).eval()
+    if kind == "phi":
+        for weight in (language.lm_head.bias, *language.model.final_layernorm.parameters()):
+            weight.data += 0.2 * torch.randn_like(weight)
     tower = tf.AutoModel.from_config(tf.AutoConfig.for_model(**tiny.vision(tower_kind))).eval()
     connector = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.GELU(), torch.nn.Linear(32, 32))
     pixels = tf.SiglipImageProcessor(size=tiny.SQUARE)
@@ -64,11 +67,12 @@ def test_the_logits_are_those_of_its_parts(tmp_path, kind, tower_kind):
     texts = f"{SYSTEM} USER: ", "\nwhat is this ? ASSISTANT:"
     before, after = (vlm.chat.tokenizer(text)["input_ids"] for text in texts)
     embed = language.get_input_embeddings()
-    inputs = [embed(torch.tensor(before)), connector(states[-2][0, 1:]), embed(torch.tensor([*after, 5]))]
+    scale = 32**0.5 if kind == "gemma" else 1  # in transformers 4, Gemma scaled whatever it was given
+    inputs = [embed(torch.tensor(before)), scale * connector(states[-2][0, 1:]), embed(torch.tensor([*after, 5]))]
     torch.testing.assert_close(ours, language(inputs_embeds=torch.cat(inputs)[None]).logits[:, -2:], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gemma"])
+@pytest.mark.parametrize("kind", ["qwen2", "phi", "gemma"])
 def test_it_trains_saves_as_a_stock_llava_and_takes_a_tower(tmp_path, kind):
     name, _ = write_checkpoint(tmp_path, kind)
     trainer = trainer_for(name, tmp_path / "out")

@@ -11,7 +11,6 @@ from transformers import (
     AutoModel,
     AutoModelForImageTextToText,
     AutoProcessor,
-    LlavaForConditionalGeneration,
     PreTrainedConfig,
     PreTrainedModel,
     ProcessorMixin,
@@ -105,9 +104,8 @@ def require_vlm(name: str, **kwargs: object) -> PreTrainedConfig:
 def load_model(name: str, **kwargs: object) -> PreTrainedModel:
     config, arguments = require_vlm(name, **kwargs), {"dtype": torch.float32} | safe_arguments(name, **kwargs)
     with _plain_tensors(name):
-        if mapping := key_mapping(name, **kwargs):
-            model = LlavaForConditionalGeneration.from_pretrained(name, config=config, key_mapping=mapping, **arguments)
-            model._weight_conversions = None  # or it would be saved under the Factory's names
+        if _tinyllava_settings(name, kwargs):
+            model = tinyllava.llava_model(name, config, arguments)
         else:
             model = AutoModelForImageTextToText.from_pretrained(name, **arguments)
     setattr(model, _KERNELS_ASKED_FOR, arguments["use_kernels"])

@@ -1,9 +1,13 @@
 """Checkpoints of TinyLLaVA Factory, read as a stock LLaVA with the same logits."""
 
+import math
+
+import torch
 from transformers import (
     AutoImageProcessor,
     AutoTokenizer,
     LlavaConfig,
+    LlavaForConditionalGeneration,
     LlavaImageProcessor,
     LlavaProcessor,
     PreTrainedTokenizerBase,
@@ -12,11 +16,12 @@ from transformers import (
 from ..files import Json
 
 MODEL_TYPE = "tinyllava"
-# To the names in a stock LLaVA's files.
 KEY_MAPPING = {
-    r"^vision_tower\._vision_tower\.": "vision_tower.",
-    r"^connector\._connector\.0\.": "multi_modal_projector.linear_1.",
-    r"^connector\._connector\.2\.": "multi_modal_projector.linear_2.",
+    r"^vision_tower\._vision_tower\.vision_model\.": "model.vision_tower.",
+    r"^connector\._connector\.0\.": "model.multi_modal_projector.linear_1.",
+    r"^connector\._connector\.2\.": "model.multi_modal_projector.linear_2.",
+    r"^language_model\.model\.": "model.language_model.",
+    r"^language_model\.lm_head\.": "lm_head.",
 }
 _WORKING = "Zhang199/TinyLLaVA-Qwen2-0.5B-SigLIP"
 _ENDS = {"qwen2": "<|endoftext|>", "phi": "<|endoftext|>", "llama": "</s>", "gemma": "<eos>"}
@@ -67,6 +72,47 @@ def llava_config(name: str, settings: Json, hub: Json) -> LlavaConfig:
     patches = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
     config.image_seq_length = patches + _class_tokens(settings) - (_strategy(settings) == "default")
     return config
+
+
+def llava_model(name: str, config: LlavaConfig, arguments: dict[str, object]) -> LlavaForConditionalGeneration:
+    kind = config.text_config.model_type
+    loader = _WithOutputBias if kind == "phi" else LlavaForConditionalGeneration
+    model, report = loader.from_pretrained(
+        name, config=config, key_mapping=KEY_MAPPING, output_loading_info=True, **arguments
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"{name} has no weights for {min(report['missing_keys'])}, so it is not a whole TinyLLaVA.")
+    model.__class__ = LlavaForConditionalGeneration
+    model._weight_conversions = None  # or it would be saved under the Factory's names
+    if kind in ("phi", "gemma") and hasattr(model.lm_head.weight, "ds_id"):
+        raise ValueError(f"{name} must be converted without ZeRO-3 first. Save it with `save_model`, and train that.")
+    with torch.no_grad():
+        if kind == "phi":
+            _fold_output_bias(model.lm_head, model.get_decoder().final_layernorm)
+        if kind == "gemma":  # the Factory's Gemma scaled the image's features as it does a token's embedding
+            for weight in model.model.multi_modal_projector.linear_2.parameters():
+                weight.mul_(math.sqrt(config.text_config.hidden_size))
+    return model
+
+
+class _WithOutputBias(LlavaForConditionalGeneration):
+    def __init__(self, config: LlavaConfig) -> None:
+        super().__init__(config)
+        self.lm_head = torch.nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size)
+
+
+def _fold_output_bias(head: torch.nn.Linear, norm: torch.nn.LayerNorm) -> None:
+    """Phi's output layer has a bias, and LLaVA's has none.
+
+    A layer norm's output `h` has the same `sum(h / gain)` for every input, so the weights can make a constant of it.
+    The norm's shift is moved first, to bring that sum to a size at which rounding does least harm.
+    """
+    gain, weight = norm.weight.float(), head.weight.float()
+    constant = math.sqrt(len(gain))
+    shift = gain * (constant - (norm.bias / gain).sum()) / len(gain)
+    norm.bias.add_(shift.to(norm.bias))
+    head.weight.copy_(weight.addr(head.bias - weight @ shift, 1 / gain / constant))
+    head.register_parameter("bias", None)
 
 
 def llava_processor(name: str, settings: Json, hub: Json) -> LlavaProcessor:
