@@ -120,6 +120,7 @@ def main():
             logging_steps=1,
             save_strategy="no",
             log_completions=False,
+            check_photos=0,
             disable_tqdm=True,
         )
         four_bit = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}

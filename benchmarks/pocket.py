@@ -93,6 +93,7 @@ def train_ours(original, folder, photos, clock, options, settings):
         save_strategy="no",
         disable_tqdm=True,
         log_completions=False,
+        check_photos=0,  # it would go by the number of steps above
         **settings,
     )
     trainer = AdPOTrainer(original, args=args, train_dataset=photos, callbacks=[clock])

@@ -41,7 +41,14 @@ def measure(command, model, data):
     if command == "evaluate":
         evaluate(model=model, data=data, limit=2, output_dir=output)
     else:
-        args = AdPOConfig(output, max_steps=1, per_device_train_batch_size=2, save_strategy="no", log_completions=False)
+        args = AdPOConfig(
+            output,
+            max_steps=1,
+            per_device_train_batch_size=2,
+            save_strategy="no",
+            log_completions=False,
+            check_photos=0,
+        )
         AdPOTrainer(model, args=args, train_dataset=load_images(data)).train()
     peak, size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10, data.stat().st_size / 2**20
     print(

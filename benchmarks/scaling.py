@@ -48,7 +48,9 @@ def main():
 
         watch = Watch()
         quiet = {"save_strategy": "no", "log_completions": False, "disable_tqdm": True}
-        args = AdPOConfig(folder / "out", max_steps=200, attack_steps=1, per_device_train_batch_size=2, **quiet)
+        args = AdPOConfig(
+            folder / "out", max_steps=200, attack_steps=1, per_device_train_batch_size=2, check_photos=0, **quiet
+        )
         trainer = AdPOTrainer(options.model, args=args, train_dataset=load_images(folder / "photos"), callbacks=[watch])
         trainer.remove_callback(PrinterCallback)
         trainer.train()

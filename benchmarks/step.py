@@ -34,6 +34,7 @@ PHASES = ("attack", "generation", "scoring")
 PAPER = Path(__file__).parents[1] / "examples/configs/paper.yaml"
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 SIDE = 224
+RECIPES = {"paper.yaml": yaml.safe_load(PAPER.read_text()), "defaults": {}}
 
 
 def write_model(folder, options):
@@ -89,6 +90,7 @@ def time_ours(folder, photos, options, settings):
         logging_steps=1,
         save_strategy="no",
         log_completions=False,
+        check_photos=0,
         disable_tqdm=True,
         **(settings | shared),
     )
@@ -107,6 +109,7 @@ def main():
     parser.add_argument("--steps", type=int, default=2 if DEVICE.type == "cpu" else 10, help="After one to warm up.")
     parser.add_argument("--answer_length", type=int, default=32)
     parser.add_argument("--layers", type=int, help="Make both parts this shallow, for a quick check.")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     options = parser.parse_args()
 
     drawings = draw_shapes(options.batch_size * (options.steps + 1), 0)[0]
@@ -115,9 +118,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         write_model(Path(name), options)
         rows["plain.py"] = time_plain(Path(name), photos, options)
-        for recipe, settings in {"paper.yaml": yaml.safe_load(PAPER.read_text()), "defaults": {}}.items():
+        for recipe in options.recipes:
             gc.collect()
-            rows[recipe] = time_ours(Path(name), photos, options, settings)
+            rows[recipe] = time_ours(Path(name), photos, options, RECIPES[recipe])
 
     print(f"{DEVICE}, batch {options.batch_size}. A step also holds reading the photos and the optimizer.")
     print(f"{'':<12}" + "".join(f"{column:>12}" for column in (*PHASES, "step", "speed-up")))

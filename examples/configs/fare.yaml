@@ -1,5 +1,5 @@
 # FARE (arXiv:2402.12336) with its published attack and optimizer, on all the tokens that the projector reads.
-# Add --model_name_or_path, --dataset_name and --output_dir.
+# Add --model, --dataset_name and --output_dir.
 method: fare
 epsilon: 4/255  # the paper also trains at 2/255
 epsilon_warmup_steps: 0

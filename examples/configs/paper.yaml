@@ -1,5 +1,5 @@
 # AdPO as published (arXiv:2504.01735): the loss is Eq. 6 and nothing more. It can collapse; see docs/method.md.
-# Add --model_name_or_path, --dataset_name and --output_dir.
+# Add --model, --dataset_name and --output_dir.
 epsilon: 2/255  # the paper also trains at 4/255
 epsilon_warmup_steps: 0
 attack_steps: 10

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,8 +110,10 @@ def test_attack_reads_every_export(exports, name):
 
 def test_a_saved_model_keeps_the_originals_files_where_nothing_changed(tmp_path):
     original = tmp_path / "original"
-    hardened(as_version_4_wrote_it(original), tmp_path / "same")
-    for path in (path for path in original.iterdir() if path.suffix != ".safetensors"):
+    names = set(Path(as_version_4_wrote_it(original)).glob("*.j*"))
+    (original / "my_private_config.json").write_text("{}")
+    assert not (hardened(str(original), tmp_path / "same") / "my_private_config.json").exists()
+    for path in names:
         assert (tmp_path / "same" / path.name).read_bytes() == path.read_bytes()
 
     model, processor = stock(original, dtype=torch.bfloat16)

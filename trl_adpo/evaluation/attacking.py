@@ -49,11 +49,18 @@ def attack(
     captions: Sequence[str] | None = None,
     **settings: Any,
 ) -> list[Image.Image]:
-    """Attacked 8-bit copies of `images` (paths, PIL images or arrays), at their own sizes.
+    """Return attacked 8-bit copies of images, at their own sizes. Each one's `info["attack"]` names what really ran.
 
-    `model` is a name, or what `trl_adpo.models.wrap(model, processor)` or `load_encoder` returns. The other settings
-    are `AttackConfig`'s. Each image's `info["attack"]` names the attack that was really run. The images take several
-    `target` strings in turn.
+    Args:
+        model: A name, or what `trl_adpo.models.wrap(model, processor)` or `load_encoder` returns.
+        images: Paths, PIL images or arrays.
+        attack: One of the attacks in docs/attacks.md.
+        epsilon: The budget, as a fraction of the pixel range.
+        captions: One for each image, for the attacks that use a text encoder.
+        **settings: Fields of `AttackConfig`, such as `steps`. The images take several `target` strings in turn.
+
+    Example:
+        >>> (attacked,) = attack("hardened", ["cat.jpg"], attack="output", epsilon=4 / 255, steps=20)
     """
     options, budget = AttackSettings(**settings), whole_epsilon(epsilon)
     options.check_attacks([attack])
@@ -93,8 +100,15 @@ def attack(
 def attack_folder(config: AttackConfig | None = None, **settings: Any) -> Json:
     """Write an attacked PNG of each photo, `attack.json` and `photos.jsonl`. Run it again to resume.
 
-    Keywords are fields of `AttackConfig`, and replace those of `config`. Returns the settings and the counts of
-    `photos`, `skipped`, `faulty` and, for the `target` attack, `hits` with their `hit_rate`.
+    Args:
+        config: The settings. Without it, the keywords must give `model`, `images` and `output_dir`.
+        **settings: Fields of `AttackConfig`, which replace those of `config`.
+
+    Returns:
+        The settings, with counts of `photos`, `skipped` and `faulty`. The `target` attack adds `hits` and `hit_rate`.
+
+    Example:
+        >>> attack_folder(model="hardened", images="photos/", attack="cosine", output_dir="attacked")
     """
     config = replace(config, **settings) if config else AttackConfig(**settings)
     task, samples, _ = read_samples(config.images, None, config.data_options(image_dir=config.image_dir), scored=False)

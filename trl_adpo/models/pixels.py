@@ -56,13 +56,13 @@ class Preprocessor:
     def inputs_of(self, picture: Tensor) -> ImageInputs:
         """Those of one 8-bit picture, on the CPU."""
         version, inputs = self._known.get(picture, (None, None))
-        if version != picture._version:
+        if version != _version(picture):
             self.remember(picture, inputs := self.run([picture.cpu()]))
         return inputs
 
     def remember(self, picture: Tensor, inputs: ImageInputs) -> None:
         """Take inputs that another process has made."""
-        self._known[picture] = picture._version, inputs
+        self._known[picture] = _version(picture), inputs
 
     def resized(self, picture: Tensor) -> Tensor | None:
         """The picture as the tower gets it, in 8 bits. `None` if that is not one picture that would stay as it is."""
@@ -111,6 +111,11 @@ def by_picture(rows: Tensor, inputs: Sequence[dict[str, Tensor]]) -> tuple[Tenso
     """Split a tower's tiles or tokens. In every family, a picture's share of them is its share of the pixel values."""
     sizes = [int(row["pixel_count"]) for row in inputs]
     return rows.split([len(rows) * size // sum(sizes) for size in sizes])
+
+
+def _version(picture: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if picture.is_inference() else picture._version
 
 
 def _batched(each: Sequence[ImageInputs]) -> ImageInputs:

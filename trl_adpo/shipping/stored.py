@@ -22,8 +22,16 @@ from .weight_files import read_tensors, write_tensors
 _WEIGHTS, _PICKLE, _INDEX = "model.safetensors", "pytorch_model.bin", "{}.index.json"
 # What a model needs to load. Other files could be private, or hold the undefended tower in another format.
 COMPANIONS = (
-    *("*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "chat_template.*", "LICENSE*"),
-    *("additional_chat_templates/*", "qformer_tokenizer/*"),
+    *(
+        "config.json",
+        "generation_config.json",
+        "*processor_config.json",
+        "quantize_config.json",
+        "hf_quant_config.json",
+    ),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.j*"),
+    *("additional_chat_templates/*.jinja", "qformer_tokenizer/*", "LICENSE*"),
 )
 
 

@@ -41,10 +41,10 @@ class ConfigFiles:
             self.processor.save_pretrained(folder)
         if source:
             original = AutoConfig.from_pretrained(source, trust_remote_code=self._loading["trust_remote_code"])
-            stored = read_json(source / _CONFIG)
-            changed = _with_changes(
-                stored, original.to_dict(), self._config.to_dict(), str(dtype).removeprefix("torch.")
-            )
+            stored, name = read_json(source / _CONFIG), str(dtype).removeprefix("torch.")
+            changed = _with_changes(stored, original.to_dict(), self._config.to_dict(), name)
+            if dtype != torch.float32 and not {"dtype", "torch_dtype"} & set(changed):
+                changed["dtype"] = name
             if changed == stored:
                 (folder / _CONFIG).write_bytes((source / _CONFIG).read_bytes())
             else:
