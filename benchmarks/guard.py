@@ -14,7 +14,7 @@ from trl_adpo.demo import quick_start
 from trl_adpo.files import read_json, write_json
 from trl_adpo.models import load_model
 
-TRAINING_EPSILON, TEST_EPSILON = 48 / 255, 32 / 255
+TRAINING_EPSILON, TEST_EPSILONS = 48 / 255, [16 / 255, 32 / 255]
 UNGUARDED, CONTINUED = {"max_attack_steps": 1}, {"max_steps": 300, "epsilon_warmup_steps": 0}
 RUNS = {  # where each starts, and its settings
     "guarded": ("original", {"max_steps": 600}),
@@ -58,7 +58,7 @@ def score(name, options):
     results = evaluate(
         model=options.output_dir / name,
         data=options.output_dir / "held-out" / "labels.jsonl",
-        epsilon=TEST_EPSILON,
+        epsilon=TEST_EPSILONS,
         protocol=options.protocol,
         limit=options.limit,
         half_precision=True,

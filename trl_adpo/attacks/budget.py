@@ -78,7 +78,8 @@ class Budget:
         return pad_sequence([picture.flatten().float() for picture in pictures], batch_first=True)
 
     def project(self, points: Tensor) -> Tensor:
-        return points.clamp(self._lower, self._upper)
+        """In place."""
+        return points.clamp_(self._lower, self._upper)
 
     def pictures(self, points: Tensor, rows: Sequence[int] | None = None) -> list[Tensor]:
         """Rounded to whole levels, since only those can be delivered."""
@@ -89,7 +90,7 @@ class Budget:
         if not isinstance(kind, str):
             return self.project(self.flatten(kind).to(self.clean.device))
         if kind == "clean":
-            return self.clean
+            return self.clean.clone()
         draws = []
         for row, shape in enumerate(self.shapes):
             generator = None if seeds is None else torch.Generator().manual_seed(seeds[row])

@@ -37,7 +37,7 @@ class SearchState:
         self.objective, self.budget, self.is_broken, self.draws = objective, budget, is_broken, draws
         self.rows = list(range(len(start)))
         self._places = torch.arange(len(start), device=start.device)  # the same rows, on the device
-        self.best = start
+        self.best = start.clone()
         self.best_values = torch.full((len(start),), -torch.inf, device=start.device)
         self._moved = torch.zeros(len(start), dtype=torch.bool, device=start.device)
         self._not_finite = torch.zeros_like(self._moved)
@@ -67,7 +67,7 @@ class SearchState:
         self._stepped |= with_gradient
         self._not_finite |= ~signs.sum(1).isfinite() | values.isnan()
         signs = signs.nan_to_num_(0).sign_()
-        self._moved |= signs.any(1)
+        self._moved |= (signs.amax(1) > 0) | (signs.amin(1) < 0)
 
         improved = values > self.best_values
         if self.is_broken is not None:
@@ -80,7 +80,7 @@ class SearchState:
                 improved[broken] = True
                 self.rows = [row for row in self.rows if row not in broken]
                 self._places = torch.tensor(self.rows, dtype=torch.long, device=points.device)
-        self.best = torch.where(improved[:, None], points, self.best)
+        _take_rows(self.best, points, improved)
         self.best_values = torch.where(improved, values, self.best_values)
         return values, signs, improved
 
@@ -90,6 +90,11 @@ class SearchState:
         delivered = _delivered(self.budget, self.best if points is None else points)
         values, faults = torch.stack([self.best_values, faulty]).cpu()
         return AttackResult(delivered, values, faults.bool())
+
+
+def _take_rows(target: Tensor, source: Tensor, rows: Tensor) -> None:
+    """In place. A new matrix of a whole batch's pixels can cost more than a small model's pass."""
+    target.lerp_(source, rows[:, None].to(target.dtype))
 
 
 def _delivered(budget: Budget, points: Tensor) -> list[Tensor]:
@@ -133,7 +138,7 @@ def pgd(
         _, signs, _ = search.measure(points)
         if not search.rows:
             return search.result()
-        points = budget.project(points + stride * signs)
+        points = budget.project(points.add(signs, alpha=stride))
     if not keep_best:
         return search.result(points)
     search.measure(points, with_gradient=False)
@@ -164,7 +169,7 @@ def apgd(
     points = previous = budget.start(start, seeds)
     search = SearchState(objective, budget, points, is_broken, draws)
     values, signs, _ = search.measure(points, with_gradient=steps > 0)
-    best_signs, best_at_checkpoint = signs, search.best_values
+    best_signs, best_at_checkpoint = signs.clone(), search.best_values
     strides = torch.full_like(values, first)
     rises = torch.zeros_like(values)
     halved = torch.ones_like(values, dtype=torch.bool)
@@ -173,20 +178,20 @@ def apgd(
     for step in range(1, steps + 1):
         if not search.rows:
             break
-        ahead = budget.project(points + strides[:, None] * signs)
+        ahead = budget.project(signs.mul_(strides[:, None]).add_(points))
         if step > 1:
-            ahead = budget.project(torch.lerp(ahead, 2 * points - previous, _MOMENTUM))
+            ahead = budget.project(ahead.lerp_(previous.neg_().add_(points, alpha=2), _MOMENTUM))
         previous, points, before = points, ahead, values
         values, signs, improved = search.measure(points, with_gradient=step < steps)
-        best_signs = torch.where(improved[:, None], signs, best_signs)
+        _take_rows(best_signs, signs, improved)
         rises += values > before
 
         if step in periods:
             stalled = ~halved & (search.best_values <= best_at_checkpoint)
             halved = (rises <= _RISING_SHARE * periods[step]) | stalled
             strides = torch.where(halved, strides / 2, strides)
-            points = torch.where(halved[:, None], search.best, points)
-            signs = torch.where(halved[:, None], best_signs, signs)
+            _take_rows(points, search.best, halved)
+            _take_rows(signs, best_signs, halved)
             rises, best_at_checkpoint = torch.zeros_like(rises), search.best_values
     return search.result()
 
