@@ -50,8 +50,9 @@ def write_model(folder, options):
 
 
 def now():
+    """On one CPU thread it is the time of this process, which other jobs disturb less than the clock's."""
     torch.get_device_module(DEVICE).synchronize()
-    return time.perf_counter()
+    return time.process_time() if DEVICE.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def time_plain(folder, photos, options):
