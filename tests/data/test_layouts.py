@@ -176,9 +176,8 @@ def collator(saved):
 
 def trained(collator, dataset):
     rows = read_rows(list(for_loader(open_source(dataset, DataOptions()))), None)["rows"].readable
-    return [
-        (whole_text(prompt), row.chosen, row.rejected) for prompt, row in zip(collator.prompts(rows), rows, strict=True)
-    ]
+    asked = zip(collator.prompts(rows), rows, strict=True)
+    return [(whole_text(prompt), row.data.best_answer, row.data.rejected) for prompt, row in asked]
 
 
 def evaluated(data, task=None, **options):

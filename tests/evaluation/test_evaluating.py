@@ -63,7 +63,7 @@ def test_the_robustvlm_protocol(run, saved, photos, tmp_path, monkeypatch):
         if attack.name != "noise":
             calls.append((title, dtype, start if isinstance(start, str) else "best", len(pictures)))
             assert (attack.search, attack.step_size, is_broken) == ("apgd", epsilon, None)
-            assert {picture.shape for picture in pictures} == {(3, 32, 32)}
+            assert {each.photo.shape for each in pictures} == {(3, 32, 32)}
         return real(self, attack, objective, pictures, epsilon, seeds, None, start, is_broken, title)
 
     monkeypatch.setattr(Attacker, "search", spy)

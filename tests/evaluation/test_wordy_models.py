@@ -74,9 +74,10 @@ def test_standard_breaks_and_flags_a_model_with_masked_gradients(tmp_path, monke
 
     settings = {"model": (model, processor), "data": data, "epsilon": "12/255", "output_dir": tmp_path / "out"}
     with model.model.vision_tower.embeddings.patch_embeddings.register_forward_pre_hook(mask):
-        evaluate(**settings, **SETTINGS)
-        results = evaluate(**settings, **SETTINGS, protocol="standard", steps=5, fail_under=0)
-    assert scores(results)["quick 12/255"] >= 75
+        with pytest.raises(ValueError, match="too weak to trust"):  # quick has no attack that needs no gradient
+            evaluate(**settings, **SETTINGS)
+        results = evaluate(**settings, **SETTINGS, protocol="standard", attack="output", steps=5, fail_under=0)
+    assert scores(results)["output 12/255"] >= 75
     assert scores(results)["standard 12/255"] == scores(results)["worst 12/255"] == 0
     assert "masked_gradients" in kinds(results)
     assert not results["gate"]["passed"]
