@@ -127,6 +127,7 @@ def test_open_clip_gives_the_same_attack_objective_as_transformers(saved, tmp_pa
 
 
 def test_an_eva_tower_from_open_clip(tmp_path):
+    pytest.importorskip("open_clip", minversion="4", reason="only from then on can it build so small an EVA")
     settings = {
         "embed_dim": 16,
         "custom_text": True,

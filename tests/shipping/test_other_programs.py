@@ -87,6 +87,7 @@ def test_transformers_4_loads_every_weight_and_computes_the_same(exports, tmp_pa
             "transformers==4.57.6",
             "huggingface_hub<1",
             "tokenizers<0.23",
+            *("requests", "urllib3", "charset-normalizer", "certifi", "idna"),
         ],
         check=True,
     )
