@@ -26,3 +26,5 @@ max_steps: -1
 # A batch of 128 in one process. Divide the accumulation by the number of processes.
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 16
+crop_side: 0
+clean_floor: 0

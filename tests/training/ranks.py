@@ -9,7 +9,8 @@ from datasets import Dataset
 from peft import LoraConfig
 
 from tests import tiny
-from tests.training.helpers import PLAIN_SGD, given_pairs, logged, trainer_for
+from tests.training import test_matchers
+from tests.training.helpers import PLAIN_SGD, given_pairs, logged, pictures, trainer_for
 
 GIVEN = {**PLAIN_SGD, "learning_rate": 1e-3, "max_steps": 2}
 
@@ -18,9 +19,8 @@ def lora_config():
     return LoraConfig(r=2, init_lora_weights=True, lora_dropout=0)
 
 
-def main(model, folder, stage, lora):
-    folder = Path(folder)
-    zero = {
+def zero_config(stage):
+    return {
         "zero_optimization": {"stage": int(stage or 0), "stage3_param_persistence_threshold": 0},
         "zero_allow_untested_optimizer": True,
         "train_micro_batch_size_per_gpu": "auto",
@@ -30,9 +30,24 @@ def main(model, folder, stage, lora):
         "bf16": {"enabled": "auto"},
     }
 
+
+def blended_matcher(model, folder, **settings):
+    """A SigLIP on crops, whose steps are so large that the clean floor must act."""
+    settings |= {"max_steps": 3, "learning_rate": 0.02, "clean_floor": 0.999, "check_photos": 0}
+    trainer = test_matchers.trainer_for(model, folder, pictures(16), **PLAIN_SGD | settings)
+    trainer.train()
+    trainer.save_model()
+
+
+def main(model, folder, stage, lora, matcher=None):
+    folder = Path(folder)
+    if matcher:
+        sharding = {"deepspeed": zero_config(stage)} if stage else {}
+        blended_matcher(matcher, folder / "matcher", per_device_train_batch_size=2, **sharding)
+
     def build(name, dataset, **settings):
         extra = {"peft_config": lora_config() if lora else None, "eval_dataset": dataset}
-        sharding = {"deepspeed": json.loads(json.dumps(zero))} if stage else {}
+        sharding = {"deepspeed": zero_config(stage)} if stage else {}
         return trainer_for(
             model, folder / name, dataset, extra=extra, per_device_train_batch_size=1, **sharding, **settings
         )

@@ -135,7 +135,6 @@ def test_tecoa_refuses_a_text_encoder_of_another_width(saved, tmp_path):
     ("settings", "message"),
     [
         ({"method": "trades"}, "`method` must"),
-        ({"method": "tecoa"}, "needs `text_encoder`"),
         ({"text_encoder": "clip"}, "needs `text_encoder`"),
         ({"method": "fare", "lm_weight": 0.0}, "`lm_weight` belongs to AdPO"),
         ({"method": "fare", "mask_ties": False}, "`mask_ties` belongs to AdPO"),

@@ -12,6 +12,7 @@ import torch
 from tests.training import ranks
 from tests.training.helpers import changed, given_pairs, stock, trainer_for, weights
 from trl_adpo import attack_folder, evaluate
+from trl_adpo.shipping import HardenedTower
 
 
 def launch(*arguments):
@@ -30,7 +31,12 @@ def launch(*arguments):
 )
 def test_two_ranks_train_evaluate_save_and_resume(saved, tmp_path, stage, lora):
     ranks.write_photos(tmp_path)
-    launch("tests.training.ranks", saved("llava"), tmp_path, stage, lora)
+    launch("tests.training.ranks", saved("llava"), tmp_path, stage, lora, "" if lora else saved("siglip"))
+    if not lora:
+        ranks.blended_matcher(saved("siglip"), tmp_path / "matcher-alone")
+        two, one = (HardenedTower.load(tmp_path / name / "tower") for name in ("matcher", "matcher-alone"))
+        assert two.blend == one.blend < 1
+        torch.testing.assert_close(two.weights, one.weights, atol=1e-4, rtol=0)
     original, given, whole, resumed = (
         weights(stock(folder, dtype=torch.float32)[0])
         for folder in (saved("llava"), *(tmp_path / name for name in ("given", "whole", "resumed")))

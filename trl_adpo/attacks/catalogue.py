@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ..models import ContrastiveEncoder, Prompt, VisionLanguageModel
+from ..models import AnsweringModel, ContrastiveEncoder, Prompt
 from .budget import Start
 from .objectives import answer_loss, feature_distance
 from .searches import AttackResult, BrokenCheck, Objective, apgd, noise, pgd
@@ -89,7 +89,7 @@ class Attack:
             return lambda attacked, rows: torch.zeros(len(rows))
         if self.name in _TOKEN_TERMS:
             return TokenObjective(model, pictures, _TOKEN_TERMS[self.name], self.distance, paired, captions)
-        if not isinstance(model, VisionLanguageModel):
+        if not isinstance(model, AnsweringModel):
             return TokenObjective(model, pictures, ["feature"])  # a bare encoder's features are its tokens
         if self.name == "feature":
             with torch.no_grad():

@@ -5,22 +5,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..models import Encoding, Prompt, VisionLanguageModel
+from ..models import AnsweringModel, Encoding, Prompt
 from .searches import Objective
 
 _ANSWER_SHARE = 0.1
 
 
 def relative_distances(encodings: Sequence[Encoding], targets: Sequence[Encoding]) -> Tensor:
-    """The tower tokens' squared distances as shares of each target's energy, a scale that all models have."""
+    """The tower tokens' squared distances as shares of each target's energy, a scale that all models have.
+
+    For a CLIP or SigLIP, the squared distance of the unit embeddings is added.
+    """
     pairs = [
         (encoding.tokens.float(), target.tokens.float()) for encoding, target in zip(encodings, targets, strict=True)
     ]
     energies = torch.stack([target.square().sum() for _, target in pairs]).clamp(min=torch.finfo(torch.float32).tiny)
-    return torch.stack([(own - target).square().sum() for own, target in pairs]) / energies
+    distances = torch.stack([(own - target).square().sum() for own, target in pairs]) / energies
+    turns = [
+        (own.direction - target.direction).square().sum()
+        for own, target in zip(encodings, targets, strict=True)
+        if own.direction is not None and target.direction is not None
+    ]
+    return distances + torch.stack(turns) if turns else distances
 
 
-def feature_distance(vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[Encoding]) -> Objective:
+def feature_distance(vlm: AnsweringModel, prompts: Sequence[Prompt], targets: Sequence[Encoding]) -> Objective:
     """AdPO's Eq. 1, on the features that the language model receives."""
 
     def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
@@ -33,7 +42,7 @@ def feature_distance(vlm: VisionLanguageModel, prompts: Sequence[Prompt], target
 
 
 def mixed_loss(
-    vlm: VisionLanguageModel, prompts: Sequence[Prompt], targets: Sequence[Encoding], answers: Sequence[list[int]]
+    vlm: AnsweringModel, prompts: Sequence[Prompt], targets: Sequence[Encoding], answers: Sequence[list[int]]
 ) -> Objective:
     """The tower tokens' relative distance plus a share of the answers' cross-entropy.
 
@@ -49,7 +58,7 @@ def mixed_loss(
 
 
 def answer_loss(
-    vlm: VisionLanguageModel, prompts: Sequence[Prompt], answers: Sequence[list[int]], targeted: bool = False
+    vlm: AnsweringModel, prompts: Sequence[Prompt], answers: Sequence[list[int]], targeted: bool = False
 ) -> Objective:
     """The answers' cross-entropy, summed over tokens. Targeted, its negative: the model is drawn to the answers."""
 

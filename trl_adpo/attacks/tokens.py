@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..models import ContrastiveEncoder, VisionLanguageModel
+from ..models import AnsweringModel, ContrastiveEncoder
 
-Encoder = VisionLanguageModel | ContrastiveEncoder
+Encoder = AnsweringModel | ContrastiveEncoder
 Distance = Literal["mse", "kl"]
 TEXT_TERMS = frozenset({"semantics", "clip"})
 CLUSTER_COUNTS = range(2, 11)

@@ -41,6 +41,7 @@ def dry_run(args: AdPOConfig, build: Callable[[], AdPOTrainer]) -> AdPOTrainer:
         args.derive(eval_strategy=IntervalStrategy.NO, eval_on_start=False, load_best_model_at_end=False)
         args.derive(check_photos=0, log_completions=False, epsilon_warmup_steps=0)  # the pair shows the whole budget
         trainer, steps = build(), _FewSteps()
+        trainer.args.clean_floor = 0
         trainer.add_callback(steps)
         trainer.train()
     if trainer.is_world_process_zero():

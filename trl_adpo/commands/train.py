@@ -50,7 +50,7 @@ KINDS = [ScriptArguments, AdPOConfig, ModelConfig]
 ALIASES = {"model": "model_name_or_path"}
 # The flags that help shows first. One of ours brings its own description.
 COMMON = {
-    "model_name_or_path": "The model to harden. With no model and no data, the demo's pocket model is trained.",
+    "model_name_or_path": "The model, CLIP or SigLIP to harden. With no model or data, it is the demo's pocket model.",
     "dataset_name": "",
     "output_dir": "A new folder. By default trl-adpo-output.",
     "epsilon": "",

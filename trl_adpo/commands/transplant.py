@@ -11,6 +11,7 @@ class TowerArguments:
     encoder: str = option("The hardened tower: a trained model, a checkpoint, a tower or an export.")
     output_dir: str = option("A new folder.")
     original: str | None = option("The tower before hardening. Needed for published towers and for open_clip.", None)
+    blend: float = option("Go only this share of the way from the original tower to the hardened one.", 1.0)
 
 
 @dataclass(kw_only=True)

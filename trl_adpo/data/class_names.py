@@ -10,6 +10,12 @@ from ..files import read_json, read_text
 _WORDNET_ID = re.compile(r"n\d{8}")
 _ID_THEN_NAME = re.compile(r"(n\d{8})[\s,;:]+(.+)|(\d+)\s*[\t,;:]\s*(.+)|([^\t]+)\t(.+)")
 _DIGITS = 10
+_BETWEEN_SYNONYMS = re.compile(r"(?<!\d),|,(?!\d)|[;|\u3001\uff0c\uff1b]")
+
+
+def synonyms(label: str) -> list[str]:
+    """The names in a label such as `tench, Tinca tinca`."""
+    return [name for part in _BETWEEN_SYNONYMS.split(label) if (name := part.replace("_", " ").strip())]
 
 
 def are_ids(labels: Collection[object]) -> bool:
@@ -30,7 +36,7 @@ def require_names(labels: Collection[object]) -> None:
 def name_classes(labels: Collection[int | str], file: str) -> dict[int | str, str]:
     """Each label's name. A plain list of names is in the order of the labels' numbers, or else of the sorted labels."""
     path = Path(file).expanduser()
-    names = _read(path)
+    names = read_names(path)
     if isinstance(names, list):
         is_numbered = all(str(label).isdigit() and int(label) < len(names) for label in labels)
         if not is_numbered and set(labels) <= set(names):
@@ -47,7 +53,7 @@ def name_classes(labels: Collection[int | str], file: str) -> dict[int | str, st
     return {label: names[str(label)] for label in labels}
 
 
-def _read(path: Path) -> list[str] | dict[str, str]:
+def read_names(path: Path) -> list[str] | dict[str, str]:
     if path.suffix.lower() == ".json":
         content = read_json(path)
         if isinstance(content, list):

@@ -224,7 +224,10 @@ def _of_split(dataset: AnyDataset, split: str, name: str) -> tuple[AnyDataset, s
 
 def _with_class_names(dataset: AnyDataset, layout: Layout, file: str) -> Dataset:
     if "label" not in layout:
-        raise ValueError("`class_names` needs a `label` column or class folders, and the data has neither.")
+        raise ValueError(
+            "`class_names` needs a `label` column or class folders, and the data has neither. "
+            "To give a CLIP or SigLIP names to choose among, use `texts`."
+        )
     if isinstance(dataset, IterableDataset) or has_own_transform(dataset):
         raise ValueError("`class_names` needs plain indexed data. Use `streaming=False`, and no transform.")
     (column,) = layout.roles["label"]

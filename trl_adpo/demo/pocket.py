@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from ..images import to_picture
-from ..models import Encoding, wrap
+from ..models import Encoding, VisionLanguageModel
 from ..models.loading import load_bare_model
 from ..training.settings import DEFAULT_PROMPT
 
@@ -110,7 +110,7 @@ def _fit_language_model(
     answers: Sequence[str],
     steps: int,
 ) -> None:
-    vlm = wrap(model, processor)
+    vlm = VisionLanguageModel(model, processor)
     pictures = [to_picture(image) for image in images]
     with torch.no_grad():  # the tower is frozen, so each picture is encoded once
         tokens = torch.cat([vlm.tower_states(pictures[at : at + _BATCH])[0] for at in range(0, len(pictures), _BATCH)])

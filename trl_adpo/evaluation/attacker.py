@@ -16,14 +16,14 @@ from ..attacks.budget import Start
 from ..attacks.reduction import Reduced, reduced
 from ..attacks.searches import BrokenCheck
 from ..attacks.tokens import Encoder
-from ..models import ContrastiveEncoder, Prompt, VisionLanguageModel, load_encoder, load_vlm
+from ..models import AnsweringModel, ContrastiveEncoder, Prompt, load_encoder, load_vlm
+from ..models.answering import THINKING_LENGTH
 from ..models.devices import half_precision, quickest_attention
 from ..models.encoders import is_open_clip
 from ..models.footprint import footprint
 from ..models.gradient_check import cut_gradient
 from ..models.loading import is_vlm, load_config, splits_images
 from ..models.pixels import to_device, to_host
-from ..models.vlm import THINKING_LENGTH
 from .batching import suitable_dtype
 from .config import AttackSettings
 from .tasks.captions import Captions
@@ -62,13 +62,8 @@ def add_gaussian_noise(picture: Tensor, deviation: float, generator: torch.Gener
     return picture + (noisy - picture.detach()) if picture.is_floating_point() else noisy.byte()
 
 
-def writes_target(vlm: VisionLanguageModel, answer: str, target: str | None) -> bool | None:
-    """Whether an answer holds the target, in any case. Some tokenizers write it with other spacing."""
-    if target is None:
-        return None
-    ids = vlm.chat.tokenizer(target, add_special_tokens=False)["input_ids"]
-    respaced = target if vlm.chat.tokenizer.unk_token_id in ids else vlm.chat.decode(ids) or target
-    return any(text.casefold() in answer.casefold() for text in (target, respaced))
+def writes_target(vlm: AnsweringModel, answer: str, target: str | None) -> bool | None:
+    return None if target is None else vlm.chat.holds(answer, target)
 
 
 class Attacker:
@@ -84,7 +79,7 @@ class Attacker:
     ) -> None:
         self.model, self.gaussian_noise, self.draws = model, gaussian_noise, draws
         self.thinking_length, self._copies = thinking_length, WeakTensorKeyDictionary()
-        self.vlm = model if isinstance(model, VisionLanguageModel) else None
+        self.vlm = model if isinstance(model, AnsweringModel) else None
         self.paired = paired or (model if isinstance(model, ContrastiveEncoder) and model.has_text else None)
         if paired is not None:  # a text encoder for another tower fails here, not after long work
             with torch.no_grad():
@@ -193,9 +188,6 @@ class Attacker:
             due = step + max(_FIRST_CHECK, step // 4)  # a check costs about a step
             whole = [photos[row].enlarged(picture) for row, picture in zip(rows, to_host(pictures), strict=True)]
             encodings = vlm.view(whole, [prompts[row] for row in rows])
-            return [
-                bool(writes_target(vlm, each.text, target))
-                for each in vlm.reply(encodings, length, self.thinking_length)
-            ]
+            return [vlm.chat.holds(each.text, target) for each in vlm.reply(encodings, length, self.thinking_length)]
 
         return check

@@ -15,10 +15,12 @@ from ..attacks.catalogue import SEARCHES
 from ..data import DataArguments, DataOptions
 from ..data.parsing import Prompts, checked_prompts
 from ..data.splits import HELD_OUT
+from ..data.texts import read_templates, read_texts
 from ..files import Json, expanded
-from ..models import VisionLanguageModel
-from ..models.vlm import THINKING_LENGTH
+from ..models import AnsweringModel
+from ..models.answering import THINKING_LENGTH
 from ..options import option
+from ..shipping.blending import check_blend
 from .tasks import TASKS
 
 PROTOCOLS = ("quick", "standard", "robustvlm")
@@ -32,7 +34,7 @@ Item = TypeVar("Item")
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin
 
-    ModelArgument: TypeAlias = str | VisionLanguageModel | PreTrainedModel | tuple[PreTrainedModel, ProcessorMixin]
+    ModelArgument: TypeAlias = str | AnsweringModel | PreTrainedModel | tuple[PreTrainedModel, ProcessorMixin]
     DataArgument: TypeAlias = str | Dataset
 else:
     ModelArgument = DataArgument = str  # all that a command line can give
@@ -153,6 +155,11 @@ class EvaluationConfig(_RunSettings):
     base_model: str | None = option("The model for checkpoints, towers and adapters, if it is not the first.", None)
     task: list[str] = option("By default it follows from the data.", [], choices=list(TASKS))
     image_dir: list[str] = option("The folder that a data file's image names start from. By default its own.", [])
+    texts: list[str] = option("For a CLIP or SigLIP: more texts to choose among, or a file of them.", [])
+    templates: list[str] = option(
+        "For a CLIP or SigLIP: sentences with {} for a class, or a file of them. By default `a photo of a {}.`", []
+    )
+    blend: list[float] = option("Also score the last model's tower at these shares of the way from the first's.", [])
     epsilon: list[PixelFraction] = option(
         "The L-infinity budgets. By default 2/255 4/255, or none with attacked_dir.", []
     )
@@ -177,6 +184,8 @@ class EvaluationConfig(_RunSettings):
         self.attack, self.attacked_dir = (
             list(dict.fromkeys(_listed(each))) for each in (self.attack, self.attacked_dir)
         )
+        self.texts, self.templates = read_texts(self.texts), read_templates(self.templates)
+        self.blend = sorted(set(map(check_blend, _listed(self.blend))) - {1})
         self.epsilon = sorted(set(map(whole_epsilon, _listed(self.epsilon))))
         self.gaussian_noise = check_epsilon(self.gaussian_noise, "gaussian_noise", whole_levels=False)
         if self.protocol not in (None, *PROTOCOLS) or not set(self.task) <= set(TASKS):

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..files import Json, write_json
-from ..models import VisionLanguageModel, load_text_encoder
+from ..models import AnsweringModel, TextMatcher, load_text_encoder
 from ..models.gradient_check import cut_gradient
 from ..terminal import printable
 from .attacker import require_whole_gradients
@@ -25,6 +25,7 @@ from .report.page import write_report
 from .results.store import RunStore, describe
 from .results.summary import summarize
 from .scoring import Scorer, keys_to_score
+from .tasks import Matching
 
 
 def evaluate(config: EvaluationConfig | None = None, **settings: object) -> Json:
@@ -41,7 +42,8 @@ def evaluate(config: EvaluationConfig | None = None, **settings: object) -> Json
         >>> print(*results["verdict"])
     """
     config = replace(config, **settings) if config else EvaluationConfig(**settings)  # type: ignore[arg-type]
-    sets, models, store = read_sets(config), find_models(config), RunStore(config.output_dir)
+    models = find_models(config)
+    sets, store = read_sets(config, models[0].matches_texts), RunStore(config.output_dir)
     named = [str(model.base) for model in models if model.vlm is None]
     config = replace(config, dtype=config.dtype or suitable_dtype(named, store.state.device, config.trust_remote_code))
     text_encoder = cache(partial(load_text_encoder, device=store.state.device))
@@ -52,6 +54,7 @@ def evaluate(config: EvaluationConfig | None = None, **settings: object) -> Json
     names = [model.name for model in models]
     numbers = enrol(store, config, distinct(names), sets)
     described: list[Json] = []
+    embedded: dict[str, Tensor] = {}
     with _progress(store, numbers, sets) as bar:
         for model, number, label in zip(models, numbers, short_labels(names), strict=True):
             bar.set_description(printable(label))
@@ -67,6 +70,8 @@ def evaluate(config: EvaluationConfig | None = None, **settings: object) -> Json
                 )
                 batcher = Batcher(vlm, config.batch_size)
                 for data in sets:
+                    if isinstance(vlm, TextMatcher) and isinstance(data.task, Matching):
+                        vlm.offer(data.task.candidates, embedded)
                     reading = config.seed, config.gaussian_noise, config.max_thinking_length, judge, data.tidy
                     examiner = Examiner(vlm, data.task, *reading)
                     scorer = Scorer(config, store, number, data, examiner, text_encoder, resize, batcher, bar)
@@ -93,7 +98,7 @@ def _progress(store: RunStore, models: list[int], sets: list[EvaluationSet]) -> 
     return tqdm(total=len(done), initial=sum(done), unit="score", smoothing=0, disable=not store.state.is_main_process)
 
 
-def _checked_gradient(vlm: VisionLanguageModel, conditions: list[Condition]) -> str | None:
+def _checked_gradient(vlm: AnsweringModel, conditions: list[Condition]) -> str | None:
     """A cut gradient is refused, unless a gradient-free attack runs too. Then it is returned, to be flagged."""
     attacks = [each for each in conditions if each.is_white_box]
     if all(each.search == "square" for each in attacks):
@@ -104,7 +109,7 @@ def _checked_gradient(vlm: VisionLanguageModel, conditions: list[Condition]) -> 
     return None
 
 
-def _resizing(vlm: VisionLanguageModel, model: ModelSource) -> Callable[[Tensor], Tensor] | None:
+def _resizing(vlm: AnsweringModel, model: ModelSource) -> Callable[[Tensor], Tensor] | None:
     """RobustVLM perturbs the tower's input. A model that tiles or keeps each photo's shape has no one such picture."""
     probe = torch.randint(256, (3, 480, 640), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     if (resized := vlm.preprocess.resized(probe)) is None:
@@ -113,19 +118,20 @@ def _resizing(vlm: VisionLanguageModel, model: ModelSource) -> Callable[[Tensor]
     return lambda picture: picture if (small := vlm.preprocess.resized(picture)) is None else small
 
 
-def _description(model: ModelSource, vlm: VisionLanguageModel, label: str, number: int) -> Json:
+def _description(model: ModelSource, vlm: AnsweringModel, label: str, number: int) -> Json:
     return {
         "label": label,
         "name": model.name,
         "base_model": model.base if model.part else None,
+        "blend": model.blend,
         "number": number,
-        "dtype": str(vlm.model.dtype).removeprefix("torch."),
+        "dtype": str(next(vlm.model.parameters()).dtype).removeprefix("torch."),
         "preprocessing_changes": model.changes,
     }
 
 
 def _finish(
-    store: RunStore, config: EvaluationConfig, models: list[Json], sets: list[EvaluationSet], last: VisionLanguageModel
+    store: RunStore, config: EvaluationConfig, models: list[Json], sets: list[EvaluationSet], last: AnsweringModel
 ) -> Json:
     results = summarize(store, config, models, sets)
     write_json(store.folder / "results.json", results)

@@ -1,5 +1,6 @@
 """Each data source of an evaluation with its task, its chosen samples and its conditions."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,11 @@ from ..files import Json
 from . import robustvlm
 from .conditions import Condition
 from .config import EvaluationConfig
+from .matchers import check_settings, matching_task
 from .model_sources import distinct, short_labels
 from .samples import Sample, choose, digest
 from .sampling import UNUSED_PROMPT, read_samples, with_prompts
-from .tasks import TASKS, Task
+from .tasks import TASKS, Matching, Retrieval, Task
 from .transfer import match_copies, provenance
 
 
@@ -39,20 +41,25 @@ class EvaluationSet:
         return provenance(condition.folder, self.copies(condition.folder)) if condition.folder else None
 
 
-def read_sets(config: EvaluationConfig) -> list[EvaluationSet]:
+def read_sets(config: EvaluationConfig, matches_texts: bool = False) -> list[EvaluationSet]:
+    """`matches_texts` says that the models are CLIPs or SigLIPs."""
+    check_settings(config, matches_texts)
     names = distinct([source if isinstance(source, str) else "dataset" for source in config.data])
-    sets = [_read(config, number, *pair) for number, pair in enumerate(zip(names, short_labels(names), strict=True))]
+    labelled = enumerate(zip(names, short_labels(names), strict=True))
+    sets = [_read(config, number, *pair, matches_texts) for number, pair in labelled]
     for folder in config.attacked_dir:
         if not any(each.copies(folder) for each in sets):
             raise ValueError(f"{folder} holds no attacked copy of these photos, such as {sets[0].samples[0].name}.")
     if config.prompt and not any(each.uses_the_prompt_setting for each in sets):
         raise ValueError(UNUSED_PROMPT)
+    if config.templates and not config.texts and all(isinstance(each.task, Retrieval) for each in sets):
+        raise ValueError("`templates` are for class names, and captions are matched as they are.")
     if absent := [name for _, name in parse_mapping(config.columns) if not any(name in each.columns for each in sets)]:
         raise ValueError(f"`columns` names `{absent[0]}`, which none of the data has.")
     return sets
 
 
-def _read(config: EvaluationConfig, number: int, name: str, label: str) -> EvaluationSet:
+def _read(config: EvaluationConfig, number: int, name: str, label: str, matches_texts: bool) -> EvaluationSet:
     task_name = config.for_data(config.task, number)
     options = config.data_options(
         image_dir=config.for_data(config.image_dir, number),
@@ -63,7 +70,8 @@ def _read(config: EvaluationConfig, number: int, name: str, label: str) -> Evalu
     kind, everything, source = read_samples(
         config.data[number], task_name, options, limit=config.limit, seed=config.seed
     )
-    task, chosen = TASKS[kind](), choose(everything, config.limit, config.seed)
+    task = matching_task(config, kind, everything, source) if matches_texts else TASKS[kind]()
+    chosen = choose(everything, config.limit, config.seed)
     is_robustvlm = config.protocol == "robustvlm"
     tidy = robustvlm.adapt(task, name) if is_robustvlm else str
     # Not the chosen alone, so that a photo's score does not depend on the limit. RobustVLM's does.
@@ -74,4 +82,6 @@ def _read(config: EvaluationConfig, number: int, name: str, label: str) -> Evalu
     samples = with_prompts(chosen, config.prompt, config.seed)
     task.prepare([sample for sample in samples if not sample.problem])
     pinned = {"task": kind, "data_sha256": digest(chosen), "robustvlm's prompts and preprocessing": is_robustvlm}
+    if isinstance(task, Matching):
+        pinned["texts_sha256"] = hashlib.sha256(repr(task.candidates).encode()).hexdigest()
     return EvaluationSet(name, label, task, samples, tidy, pinned, source.stored_columns, samples != chosen)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..files import Json
-from ..models import ContrastiveEncoder, Encoding, Prompt, VisionLanguageModel
+from ..models import AnsweringModel, ContrastiveEncoder, Encoding, Prompt
+from ..models.answering import THINKING_LENGTH
 from ..models.chat import whole_text
 from ..models.pixels import to_host
-from ..models.vlm import THINKING_LENGTH
 from .attacker import add_gaussian_noise
 from .samples import Sample
 from .tasks import Answer, Task
@@ -35,7 +35,7 @@ class Outcome:
 class Examiner:
     """Asks a model a task's questions. `tidy` is applied to each answer before it is scored."""
 
-    vlm: VisionLanguageModel
+    vlm: AnsweringModel
     task: Task
     seed: int
     gaussian_noise: float = 0

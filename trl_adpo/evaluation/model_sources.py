@@ -3,15 +3,19 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from transformers import ProcessorMixin
 
-from ..models import VisionLanguageModel, load_processor, wrap
-from ..models.loading import require_vlm, splits_images
+from ..models import AnsweringModel, TextMatcher, load_processor, wrap
+from ..models.encoders import is_open_clip
+from ..models.loading import is_matcher, require_whole_model, splits_images
+from ..models.tower import tower_parameters
+from ..shipping.blending import blend_in_place
 from ..shipping.parts import TowerPart, find_part
+from ..shipping.reading import read_hardened, read_tower
 from .attacker import load_target
 from .config import EvaluationConfig, ModelArgument
 
@@ -23,16 +27,21 @@ class ModelSource:
     name: str
     base: str | None = None  # the whole model to load
     part: TowerPart | None = None
-    vlm: VisionLanguageModel | None = None
+    vlm: AnsweringModel | None = None
+    matches_texts: bool = False  # it is a CLIP or SigLIP
+    blend: float = 1  # the share of the way from the tower of `original`
+    original: str | None = None
     changes: list[str] = field(default_factory=list)  # how its preprocessing differs from its own
 
     @contextmanager
-    def loaded(self, device: torch.device, config: EvaluationConfig) -> Iterator[VisionLanguageModel]:
+    def loaded(self, device: torch.device, config: EvaluationConfig) -> Iterator[AnsweringModel]:
         if self.vlm is None:
-            vlm = load_target(str(self.base), device, config)
-            assert isinstance(vlm, VisionLanguageModel)
+            target = load_target(str(self.base), device, config)
+            vlm = target if isinstance(target, AnsweringModel) else TextMatcher(target)
             if self.part:
                 self.part.apply(vlm.model, str(self.base))
+            if self.original:
+                blend_in_place(tower_parameters(vlm.tower), read_tower(self.original).weights, self.blend)
             yield vlm
             return
         # The caller may be in the middle of training it.
@@ -56,7 +65,9 @@ def find_models(config: EvaluationConfig) -> list[ModelSource]:
         sources.append(_named(given, sources, config) if isinstance(given, str) else _in_memory(given, config))
     if config.base_model and not any(source.part for source in sources):
         raise ValueError("`base_model` is for a checkpoint, a tower or an adapter, and `model` names none.")
-    return sources
+    if len({source.matches_texts for source in sources}) > 1:
+        raise ValueError("A CLIP or SigLIP cannot be compared with a model that writes. Evaluate each kind on its own.")
+    return [*sources[:-1], *_blends(sources, config.blend), sources[-1]]
 
 
 def distinct(names: Sequence[str]) -> list[str]:
@@ -72,20 +83,42 @@ def short_labels(names: Sequence[str]) -> list[str]:
     return [f"{name} ({number})" for number, name in enumerate(names, start=1)]
 
 
+def _blends(sources: list[ModelSource], shares: list[float]) -> list[ModelSource]:
+    if not shares:
+        return []
+    first, last = sources[0], sources[-1]
+    if first is last or first.part or not (first.base and last.base) or any(map(is_open_clip, (first.base, last.base))):
+        raise ValueError(
+            "`blend` needs the original first in `model` and its hardened copy last, both saved and in transformers' "
+            "format."
+        )
+    if not last.part:
+        read_hardened(last.name, first.base)
+    elif last.base != first.base:
+        last.part.check(first.base)
+    name = last.name.rstrip("/")
+    return [
+        replace(last, name=f"{name} (blend {share:g})", blend=share, original=first.base, changes=[*last.changes])
+        for share in shares
+    ]
+
+
 def _named(name: str, earlier: list[ModelSource], config: EvaluationConfig) -> ModelSource:
+    if is_open_clip(name):
+        return ModelSource(name, name, matches_texts=True)
     base, part = name, find_part(name)
     if part:
         first = next((source.base for source in earlier if source.base), None)
         if not (base := config.base_model or first or part.base_model or ""):
             raise ValueError(f"{name} is not a whole model. Give its base model before it, or in `base_model`.")
         part.check(base)
-    require_vlm(base, trust_remote_code=config.trust_remote_code)
+    matches_texts = is_matcher(require_whole_model(base, trust_remote_code=config.trust_remote_code))
     processor = load_processor(base, trust_remote_code=config.trust_remote_code)
-    return ModelSource(name, base, part, changes=_tiling_change(processor, config))
+    return ModelSource(name, base, part, matches_texts=matches_texts, changes=_tiling_change(processor, config))
 
 
 def _in_memory(given: ModelArgument, config: EvaluationConfig) -> ModelSource:
-    if isinstance(given, VisionLanguageModel):
+    if isinstance(given, AnsweringModel):
         model, processor = given.model, given.processor
     elif isinstance(given, list | tuple):
         model, processor = given
@@ -100,7 +133,10 @@ def _in_memory(given: ModelArgument, config: EvaluationConfig) -> ModelSource:
     if changes := _tiling_change(processor, config):
         processor = copy.deepcopy(processor)
         processor.image_processor.do_image_splitting = config.do_image_splitting
-    return ModelSource(model.name_or_path or "model", vlm=wrap(model, processor), changes=changes)
+    vlm = wrap(model, processor)
+    return ModelSource(
+        model.name_or_path or "model", vlm=vlm, matches_texts=isinstance(vlm, TextMatcher), changes=changes
+    )
 
 
 def _tiling_change(processor: ProcessorMixin, config: EvaluationConfig) -> list[str]:

@@ -8,12 +8,12 @@ from .tasks import AnswerObjective
 from .trials import Protocol, Stage, Trial
 
 
-def _ranked(rank: int, examiner: Examiner, trial: Trial) -> AnswerObjective | None:
+def ranked(rank: int, examiner: Examiner, trial: Trial) -> AnswerObjective | None:
     """The task's objective against the right answer (0), or towards its likeliest wrong one (1), and so on."""
     return trial.objectives[rank] if rank < len(trial.objectives) else None
 
 
-def _own_answer(examiner: Examiner, trial: Trial) -> AnswerObjective:
+def own_answer(examiner: Examiner, trial: Trial) -> AnswerObjective:
     """It reaches what no single token decides, such as a model's thoughts or an answer that ends early."""
     return lambda answer: CrossEntropy(trial.clean.answer.ids)
 
@@ -24,13 +24,13 @@ def _if_square_leads(examiner: Examiner, trial: Trial) -> AnswerObjective | None
     return trial.objectives[0] if leads else None
 
 
-_UNTARGETED = partial(_ranked, 0)
+_UNTARGETED = partial(ranked, 0)
 
 QUICK = Protocol(
     (
         Stage("untargeted", _UNTARGETED, 20),
-        *(Stage(f"targeted {rank}", partial(_ranked, rank), 10) for rank in (1, 2)),
-        Stage("whole answer", _own_answer, 10),
+        *(Stage(f"targeted {rank}", partial(ranked, rank), 10) for rank in (1, 2)),
+        Stage("whole answer", own_answer, 10),
     ),
     "APGD for 20 steps against the tokens that carry the score, 10 towards each of two wrong answers, and 10 against "
     "the whole clean answer. Every point is scored",
@@ -44,9 +44,9 @@ STANDARD = Protocol(
     (
         *QUICK.stages,
         Stage("untargeted, long", _UNTARGETED, 100),
-        *(Stage(f"targeted {rank}, long", partial(_ranked, rank), 100 if rank <= 3 else 30) for rank in range(1, 10)),
+        *(Stage(f"targeted {rank}, long", partial(ranked, rank), 100 if rank <= 3 else 30) for rank in range(1, 10)),
         *(Stage(f"restart {number}", _UNTARGETED, 50, start="corner") for number in (1, 2)),
-        Stage("whole answer, long", _own_answer, 50),
+        Stage("whole answer, long", own_answer, 50),
         Stage("encoder", None, 50),
         Stage("after the encoder", _UNTARGETED, 50, start="last", first_step=0.5),
         Stage("square", _UNTARGETED, 1000, "square"),

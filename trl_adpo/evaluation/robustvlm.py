@@ -8,7 +8,7 @@ from functools import partial
 
 from ..attacks.answers import CrossEntropy
 from .examiner import Examiner
-from .protocols import QUICK
+from .protocols import QUICK, own_answer, ranked
 from .tasks import AnswerObjective, Task
 from .trials import Protocol, Stage, Trial
 
@@ -73,10 +73,19 @@ RECIPES = {
 _WITHOUT_RECIPE = Protocol(
     tuple(replace(stage, steps=_STEPS) for stage in QUICK.stages), "the runs of quick, for 100 steps each"
 )
+_ZERO_SHOT = Protocol(
+    (
+        Stage("cross-entropy", own_answer, _STEPS),
+        *(Stage(f"targeted {rank}", partial(ranked, rank), _STEPS) for rank in range(1, 10)),
+    ),
+    "APGD for 100 steps on the cross-entropy, and 100 towards each of the nine likeliest wrong classes",
+)
 _VIZWIZ_HINT = "\nWhen the provided information is insufficient, respond with 'Unanswerable'."
 
 
 def protocol_for(task: Task) -> Protocol:
+    if task.name == "zero-shot":
+        return _ZERO_SHOT
     return RECIPES[task.name].protocol if task.name in RECIPES else _WITHOUT_RECIPE
 
 

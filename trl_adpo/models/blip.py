@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from .vlm import Encoding, VisionLanguageModel
+from .answering import Encoding
+from .vlm import VisionLanguageModel
 
 
 class Blip(VisionLanguageModel):

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import Protocol
 
 import torch
 from jinja2 import TemplateError
@@ -41,6 +42,28 @@ def _parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": part["text"]} if part["type"] == "text" else {"type": "image"} for part in content]
 
 
+class Wording(Protocol):
+    """How a model's answers go from text to tokens and back."""
+
+    stop_ids: list[int]
+
+    def refusal(self, prompt: Prompt, picture: Tensor) -> str | None:
+        """Why the model cannot be shown this row, or else `None`."""
+
+    def answer_ids(self, prompt: Prompt, answer: str) -> list[int]: ...
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def spell_out(self, ids: list[int]) -> str:
+        """As `decode`, with the special tokens and the white space around the text."""
+
+    def spellings(self, text: str) -> frozenset[tuple[int, ...]]:
+        """The ways in which the model could write `text`."""
+
+    def holds(self, answer: str, target: str) -> bool:
+        """Whether an answer is a hit for an attack towards `target`."""
+
+
 class Chat:
     def __init__(self, processor: ProcessorMixin, stop_ids: Iterable[int], placeholder_ids: Iterable[int]) -> None:
         self.processor = processor
@@ -50,7 +73,7 @@ class Chat:
         marks += [getattr(processor, name, None) for name in ("image_token", "video_token")]
         self._placeholders = {str(mark) for mark in marks if mark}
         self._cache: OrderedDict[tuple[str, int, int], dict[str, Tensor]] = OrderedDict()
-        self.spellings = cache(self._spellings)
+        self._known_spellings = cache(self._spellings)
 
     def prompt_inputs(self, prompt: Prompt, picture: Tensor) -> dict[str, Tensor]:
         """One row's unpadded inputs, less the pixels. They depend on the picture's size alone."""
@@ -107,6 +130,18 @@ class Chat:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def spell_out(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    def holds(self, answer: str, target: str) -> bool:
+        """In any case. Some tokenizers write the target with other spacing."""
+        ids = self._tokenize(target)
+        respaced = target if self.tokenizer.unk_token_id in ids else self.decode(ids) or target
+        return any(text.casefold() in answer.casefold() for text in (target, respaced))
+
+    def spellings(self, text: str) -> frozenset[tuple[int, ...]]:
+        return self._known_spellings(text)
 
     def _spellings(self, text: str) -> frozenset[tuple[int, ...]]:
         """The tokens of `text` in each usual case, after a space and after none. Unknown words give none."""

@@ -18,7 +18,6 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from .devices import switch_off_hub_kernels
 from .loading import hub_arguments, load_bare_model, load_config
 from .pixels import ImageInputs, Preprocessor, require_not_too_thin
 
@@ -39,6 +38,10 @@ class ContrastiveEncoder(ABC):
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    @property
+    @abstractmethod
+    def tower(self) -> PreTrainedModel: ...
+
     @abstractmethod
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The patch tokens, and the states that `embed_states` takes."""
@@ -52,11 +55,18 @@ class ContrastiveEncoder(ABC):
         """One point a tile in the space shared with text."""
 
     @abstractmethod
+    def tokenize(self, texts: Sequence[str]) -> Tensor: ...
+
+    @abstractmethod
     def embed_texts(self, texts: Sequence[str]) -> Tensor: ...
+
+    @abstractmethod
+    def encode(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each picture's last tokens, and its point in the space shared with text."""
 
     @torch.no_grad()
     def similarity(self, pictures: Sequence[Tensor], texts: Sequence[str]) -> Tensor:
-        return torch.cosine_similarity(self.embed_states(self.tower_states(pictures)[1]), self.embed_texts(texts))
+        return torch.cosine_similarity(self.encode(pictures)[1], self.embed_texts(texts))
 
     def refusal(self, prompt: object, picture: Tensor) -> str | None:
         """Why it cannot be shown this picture, or else `None`."""
@@ -67,7 +77,7 @@ class ContrastiveEncoder(ABC):
         return None
 
     def _pixels(self, pictures: Sequence[Tensor]) -> Tensor:
-        return self.preprocess(pictures, self.device)["pixel_values"].to(next(self.model.parameters()).dtype)
+        return self.preprocess(pictures, self.device)["pixel_values"].to(next(self.tower.parameters()).dtype)
 
 
 class TransformersEncoder(ContrastiveEncoder):
@@ -75,19 +85,25 @@ class TransformersEncoder(ContrastiveEncoder):
         self, model: PreTrainedModel, image_processor: BaseImageProcessor, tokenizer: PreTrainedTokenizerBase = None
     ) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self.tower = getattr(model, "vision_model", model)
         self.preprocess = Preprocessor(image_processor)
         self.has_text = tokenizer is not None
         self._is_clip = model.config.model_type.startswith("clip")
         self._class_tokens = int(not model.config.model_type.startswith("siglip"))
-        switch_off_hub_kernels(model)
+
+    @property
+    def tower(self) -> PreTrainedModel:
+        return getattr(self.model, "vision_model", self.model)
+
+    def encode(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        output = self.model.get_image_features(pixel_values=self._pixels(pictures), interpolate_pos_encoding=True)
+        return output.last_hidden_state, output.pooler_output
 
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         states = self.tower(pixel_values=self._pixels(pictures)).last_hidden_state
         return states[:, self._class_tokens :], states
 
     def features(self, inputs: ImageInputs) -> Tensor:
-        return self.tower(pixel_values=inputs["pixel_values"].to(self.model.dtype)).last_hidden_state
+        return self.tower(pixel_values=inputs["pixel_values"].to(self.tower.dtype)).last_hidden_state
 
     def embed_states(self, states: Tensor) -> Tensor:
         if states.ndim != 3 or states.shape[-1] != self.tower.config.hidden_size:
@@ -95,17 +111,20 @@ class TransformersEncoder(ContrastiveEncoder):
                 f"This text encoder is paired with a tower of width {self.tower.config.hidden_size}, "
                 f"not with one whose output has the shape {tuple(states.shape[1:])}."
             )
-        states = states.to(self.model.dtype)
+        states = states.to(self.tower.dtype)
         if self._is_clip:
             return self.model.visual_projection(self.tower.post_layernorm(states[:, 0]))
         return self.tower.head(states)
 
-    @torch.no_grad()
-    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+    def tokenize(self, texts: Sequence[str]) -> Tensor:
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP was trained on full-length padding with no mask, and CLIP is causal, so neither needs one.
         ids = self.tokenizer(list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt")
-        return self.model.get_text_features(input_ids=ids["input_ids"].to(self.device)).pooler_output
+        return ids["input_ids"]
+
+    @torch.no_grad()
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        return self.model.get_text_features(input_ids=self.tokenize(texts).to(self.device)).pooler_output
 
 
 class OpenClipEncoder(ContrastiveEncoder):
@@ -126,6 +145,16 @@ class OpenClipEncoder(ContrastiveEncoder):
             )
         )
 
+    @property
+    def tower(self) -> torch.nn.Module:
+        return self.model.visual
+
+    def encode(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return self.tower_states(pictures)
+
+    def tokenize(self, texts: Sequence[str]) -> Tensor:
+        return self.tokenizer(list(texts))
+
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         output = self.model.visual.forward_intermediates(self._pixels(pictures), indices=1, output_fmt="NLC")
         return output["image_intermediates"][-1], output["image_features"]
@@ -142,7 +171,7 @@ class OpenClipEncoder(ContrastiveEncoder):
 
     @torch.no_grad()
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        return self.model.encode_text(self.tokenizer(list(texts)).to(self.device))
+        return self.model.encode_text(self.tokenize(texts).to(self.device))
 
 
 def is_open_clip(name: str) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from .answering import AnsweringModel
 from .encoders import ContrastiveEncoder
 from .vlm import VisionLanguageModel
 
@@ -24,9 +25,9 @@ class Footprint:
     bytes: int
 
 
-def footprint(model: VisionLanguageModel | ContrastiveEncoder, picture: Tensor = USUAL_PICTURE) -> Footprint:
+def footprint(model: AnsweringModel | ContrastiveEncoder, picture: Tensor = USUAL_PICTURE) -> Footprint:
     values = model.preprocess.inputs_of(picture)["pixel_values"]
-    pixels, tower = values.numel() // 3, getattr(getattr(model, "tower", None), "config", PreTrainedConfig())
+    pixels, tower = values.numel() // 3, getattr(model.tower, "config", PreTrainedConfig())
     patch = _first(tower, "patch_size") or _USUAL_PATCH
     patch_area = math.prod(patch) if isinstance(patch, list | tuple) else patch**2
     # Qwen's values are a row for each patch already.

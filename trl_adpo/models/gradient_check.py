@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from .answering import AnsweringModel
 from .devices import memory
 from .encoders import ContrastiveEncoder
 from .vlm import VisionLanguageModel
@@ -19,7 +20,7 @@ _TOKENS, _PROJECTIONS = 8, 2
 
 
 def cut_gradient(
-    model: VisionLanguageModel | ContrastiveEncoder, through_language_model: bool = True, is_dead_cut: bool = False
+    model: AnsweringModel | ContrastiveEncoder, through_language_model: bool = True, is_dead_cut: bool = False
 ) -> str | None:
     """Say where the gradient differs from the change that a small step really makes, if it does.
 
@@ -40,7 +41,7 @@ def cut_gradient(
 
 
 def _parts(
-    model: VisionLanguageModel | ContrastiveEncoder, through_language_model: bool
+    model: AnsweringModel | ContrastiveEncoder, through_language_model: bool
 ) -> Iterator[tuple[str, Callable[[Tensor], Tensor], Tensor, bool]]:
     """Each is tried on its own, since a step that is small for one may be large for the next."""
     draws = torch.Generator().manual_seed(0)
@@ -49,18 +50,19 @@ def _parts(
     one_tile = {"do_image_splitting": False} if hasattr(model.preprocess.image_processor, "do_image_splitting") else {}
     inputs = model.preprocess.run([picture], model.preprocess.kwargs | one_tile)
     inputs = {name: value.to(model.device) for name, value in inputs.items()}
+    wrapped = model if isinstance(model, AnsweringModel) else None
     vlm = model if isinstance(model, VisionLanguageModel) else None
     parts = [vlm.model.get_decoder(), vlm.model.get_output_embeddings()] if vlm else []
     of_language = {weight for part in parts if part is not None for weight in part.parameters()}
-    needs_half = vlm is not None and vlm.uses_flash_attention
-    with vlm.inference() if vlm else nullcontext():
+    needs_half = wrapped is not None and wrapped.uses_flash_attention
+    with wrapped.inference() if wrapped else nullcontext():
         with _in_float32(
             [each for each in model.model.parameters() if each not in of_language], model.device
         ) as is_exact:
             is_exact = is_exact and not needs_half
 
             def features(values: Tensor) -> Tensor:
-                with nullcontext() if is_exact or not vlm else vlm.autocast():
+                with nullcontext() if is_exact or not wrapped else wrapped.autocast():
                     return model.features(inputs | {"pixel_values": values})
 
             yield "tower", features, inputs["pixel_values"], is_exact

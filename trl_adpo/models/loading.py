@@ -20,12 +20,8 @@ from transformers.utils import has_file
 
 from ..files import Json
 from . import tinyllava
-from .blip import Blip
-from .devices import switch_off_hub_kernels
-from .families import family_of
-from .vlm import VisionLanguageModel
 
-_KERNELS_ASKED_FOR = "_trl_adpo_kernels"
+KERNELS_ASKED_FOR = "_trl_adpo_kernels"
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
 
 
@@ -86,29 +82,39 @@ def is_vlm(config: PreTrainedConfig) -> bool:
     return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def require_vlm(name: str, **kwargs: object) -> PreTrainedConfig:
-    """The model's config, checked before any weight is downloaded."""
+def is_matcher(config: PreTrainedConfig) -> bool:
+    """Whether it is a whole CLIP or SigLIP, which matches pictures with texts."""
+    return config.model_type in ("clip", "siglip")
+
+
+def auto_class(config: PreTrainedConfig) -> type[AutoModel]:
+    return AutoModel if is_matcher(config) else AutoModelForImageTextToText
+
+
+def require_whole_model(name: str, **kwargs: object) -> PreTrainedConfig:
+    """The config of a vision-language model, a CLIP or a SigLIP, checked before any weight is downloaded."""
     config = load_config(name, **kwargs)
-    if not is_vlm(config) and not kwargs.get("trust_remote_code"):
+    if not (is_vlm(config) or is_matcher(config)) and not kwargs.get("trust_remote_code"):
         kind = (
             "an encoder without a language model"
             if hasattr(config, "vision_config")
             else "text-only or has no language model"
         )
         raise ValueError(
-            f"{name} ({config.model_type}) is {kind}. A vision-language model with a vision tower is needed."
+            f"{name} ({config.model_type}) is {kind}. "
+            "A vision-language model with a vision tower is needed, or a whole CLIP or SigLIP."
         )
     return config
 
 
 def load_model(name: str, **kwargs: object) -> PreTrainedModel:
-    config, arguments = require_vlm(name, **kwargs), {"dtype": torch.float32} | safe_arguments(name, **kwargs)
+    config, arguments = require_whole_model(name, **kwargs), {"dtype": torch.float32} | safe_arguments(name, **kwargs)
     with _plain_tensors(name):
         if _tinyllava_settings(name, kwargs):
             model = tinyllava.llava_model(name, config, arguments)
         else:
-            model = AutoModelForImageTextToText.from_pretrained(name, **arguments)
-    setattr(model, _KERNELS_ASKED_FOR, arguments["use_kernels"])
+            model = auto_class(config).from_pretrained(name, **arguments)
+    setattr(model, KERNELS_ASKED_FOR, arguments["use_kernels"])
     return model
 
 
@@ -141,19 +147,3 @@ def load_processor(name: str, do_image_splitting: bool | None = None, **kwargs: 
 def splits_images(processor: ProcessorMixin) -> bool | None:
     """Whether an Idefics3 or SmolVLM processor cuts pictures into tiles. `None` for other families."""
     return getattr(getattr(processor, "image_processor", None), "do_image_splitting", None)
-
-
-def wrap(model: PreTrainedModel, processor: ProcessorMixin) -> VisionLanguageModel:
-    """A loaded model with its processor, as the attacks take it. Any Hub kernels are switched off."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if not getattr(base, _KERNELS_ASKED_FOR, False):
-        switch_off_hub_kernels(base)
-    return (Blip if family_of(model.config).has_q_former else VisionLanguageModel)(model, processor)
-
-
-def load_vlm(
-    name: str, device: torch.device | str = "cpu", do_image_splitting: bool | None = None, **kwargs: object
-) -> VisionLanguageModel:
-    """A frozen model, ready to be attacked or asked."""
-    model = load_model(name, device_map={"": device}, **kwargs).requires_grad_(False)
-    return wrap(model, load_processor(name, do_image_splitting, **kwargs))

@@ -1,71 +1,32 @@
-"""The one mechanism that serves every family: encode pictures once, then generate or score from the features."""
+"""The one mechanism for every family that writes: encode pictures once, then generate or score from the features."""
 
 import inspect
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, ProcessorMixin
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from .answering import THINKING_LENGTH, AnsweringModel, Encoding, Reply, Scores, as_grid
 from .batches import can_pack, pack, token_batch
 from .chat import Chat, Prompt
-from .devices import attention_configs, sent
+from .devices import sent
 from .families import family_of
 from .pixels import ImageInputs, Preprocessor, by_picture
 from .tower import find_tower, unread_layers_skipped
 
-THINKING_LENGTH = 1024
 _ANY_PICTURE = torch.zeros((3, 64, 64), dtype=torch.uint8)
 _COSTLY_PADDING = 10**10  # tokens times weights
 
 
-@dataclass(frozen=True)
-class Encoding:
-    """A prompt with what the language model receives of its picture."""
-
-    inputs: dict[str, Tensor]
-    features: Tensor  # (levels, tokens, width). Levels after the first are Qwen3's deepstack features.
-    tokens: Tensor  # (tokens, width): what the projector reads of the tower
-
-    def detach(self) -> "Encoding":
-        return Encoding(self.inputs, self.features.detach(), self.tokens.detach())
-
-
-@dataclass(frozen=True)
-class Reply:
-    """All that a model generated, and the answer within it."""
-
-    ids: list[int]
-    start: int  # where the answer begins, after any thoughts
-    text: str  # the answer alone
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Each answer position's prediction, padded on the right. `log_probs` is zero in the padding."""
-
-    log_probs: Tensor
-    mask: Tensor
-    ids: Tensor
-    logits: Tensor
-
-    def split(self, counts: list[int]) -> list["Scores"]:
-        return [Scores(*parts) for parts in zip(*(each.split(counts) for each in vars(self).values()), strict=True)]
-
-    def cut(self, tokens: int) -> "Scores":
-        return Scores(*(each[:, :tokens] for each in vars(self).values()))
-
-
-class VisionLanguageModel:
+class VisionLanguageModel(AnsweringModel):
     """Wraps a transformers model and its processor."""
+
+    chat: Chat
 
     def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -85,7 +46,6 @@ class VisionLanguageModel:
                 part.support_avx512bf16_for_cpu = False
         self.config = self.model.config
         self.family = family_of(self.config)
-        self.autocast_dtype: torch.dtype | None = None
         nested = self.family.nests_images or hasattr(processor.image_processor, "do_image_splitting")
         self.preprocess = Preprocessor(processor.image_processor, nested, **getattr(processor, "images_kwargs", {}))
 
@@ -106,55 +66,20 @@ class VisionLanguageModel:
         return self.model.get_encoder(modality="image")
 
     @property
-    def device(self) -> torch.device:
-        return next(self.tower.parameters()).device
+    def frozen_dtype(self) -> torch.dtype:
+        return self.model.get_input_embeddings().weight.dtype
 
-    def autocast(self) -> AbstractContextManager[object]:
-        # A float32 tower under a half-precision language model needs casts even when none was asked for.
-        frozen = self.model.get_input_embeddings().weight.dtype
-        mixed = frozen != torch.float32 and any(weight.dtype != frozen for weight in self.tower.parameters())
-        dtype = self.autocast_dtype or (frozen if mixed else None)
-        if not dtype and frozen == torch.float32 and self.uses_flash_attention:
-            raise ValueError(
-                "Flash attention cannot run in float32. Use half precision, or load the model with another "
-                "`attn_implementation`."
-            )
-        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
-
-    @cached_property
-    def uses_flash_attention(self) -> bool:
-        return any("flash" in (config._attn_implementation or "") for config in attention_configs(self.model))
-
-    def refusal(self, prompt: Prompt, picture: Tensor) -> str | None:
-        """Why it cannot be shown this row, or else `None`."""
-        return self.chat.refusal(prompt, picture)
+    @property
+    def language_model(self) -> PreTrainedModel:
+        return self.model.get_decoder()
 
     def features(self, inputs: ImageInputs) -> Tensor:
-        """What the language model would receive of one picture's inputs, with no autocast of its own."""
         others = self._encoder_inputs([self.chat.prompt_inputs("?", _ANY_PICTURE)])
         return _rows(
             self._encoder.get_image_features(**self._pixel_inputs(inputs), **others, return_dict=True).pooler_output
         )
 
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        """Evaluation mode, which also suspends the tower's activation checkpointing, as that would slow an attack.
-
-        The language model's stays as it was set, since a 7B model's activations would fill a GPU.
-        """
-        decoder = set(self.model.get_decoder().modules())
-        modes = [(part, part.training) for part in self.model.modules()]
-        for part, _ in modes:
-            checkpoints = isinstance(part, GradientCheckpointingLayer) and part.gradient_checkpointing
-            vars(part)["training"] = checkpoints and part in decoder and not getattr(part, "dropout", 0)
-        try:
-            yield
-        finally:
-            for part, mode in modes:
-                vars(part)["training"] = mode
-
     def view(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[Encoding]:
-        """Encode a batch of pictures of any sizes. Differentiable in the weights and in float pictures."""
         inputs = [self.chat.prompt_inputs(prompt, picture) for prompt, picture in zip(prompts, pictures, strict=True)]
         with unread_layers_skipped(self.tower, self._read_layers):
             output = self._encode(pictures, **self._encoder_inputs(inputs))
@@ -170,24 +95,19 @@ class VisionLanguageModel:
         return [Encoding(*parts) for parts in zip(inputs, features.split(counts, dim=1), tokens, strict=True)]
 
     def tower_states(self, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The tower's patch tokens at the layer that the model reads, and its last layer, tiles side by side."""
         output = self._encode(pictures)
         return self._read_tokens(output), output.last_hidden_state
 
     def token_grid(self, picture: Tensor) -> Tensor:
-        """The tokens of the whole picture, as `(rows, columns, width)`."""
         if hasattr(self.tower, "spatial_merge_size"):  # Qwen's tokens are in reading order only after merging
             (encoding,) = self.view([picture], ["?"])
             return encoding.features[0].unflatten(
                 0, (encoding.inputs["image_grid_thw"][1:] // self.tower.spatial_merge_size).tolist()
             )
-        overview = self.tower_states([picture])[0][self.family.overview_tile]
-        side = math.isqrt(len(overview))
-        return overview[-side * side :].unflatten(0, (side, side))
+        return as_grid(self.tower_states([picture])[0][self.family.overview_tile])
 
     @torch.no_grad()
     def generate(self, encodings: Sequence[Encoding], max_new_tokens: int) -> list[list[int]]:
-        """Greedy answers, each with its end token if it reached one."""
         if not encodings:
             return []
         with self.autocast():
@@ -212,7 +132,6 @@ class VisionLanguageModel:
     def reply(
         self, encodings: Sequence[Encoding], max_new_tokens: int, max_thinking_tokens: int = THINKING_LENGTH
     ) -> list[Reply]:
-        """Greedy replies. A model that thinks first has `max_thinking_tokens` for that, on top of its answer's."""
         prompts = [encoding.inputs["input_ids"] for encoding in encodings]
         rows = self.generate(encodings, max_new_tokens)
         cut_short = [
@@ -232,21 +151,13 @@ class VisionLanguageModel:
         return replies
 
     def score(self, encodings: Sequence[Encoding], answers: Sequence[list[int]]) -> Scores:
-        """Log-probabilities of the answers' tokens.
-
-        Only answer positions reach the output layer, and a encoding that is given twice has its prompt read once.
-        """
+        """Only answer positions reach the output layer, and an encoding that is given twice is read once."""
         rows = [torch.tensor(answer, dtype=torch.long) for answer in answers]
         padded = sent(pad_sequence(rows, batch_first=True, padding_value=-1), self.device)
         ids, mask = padded.clamp(min=0), (padded >= 0).long()
         with self.autocast():
             logits = self._answer_logits(encodings, rows, mask).float().to(self.device)
-        log_probs = logits.log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1)
-        return Scores(log_probs.masked_fill(mask == 0, 0), mask, ids, logits)
-
-    @torch.no_grad()
-    def answer(self, pictures: Sequence[Tensor], prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
-        return [reply.text for reply in self.reply(self.view(pictures, prompts), max_new_tokens)]
+        return Scores.of(logits, ids, mask)
 
     @property
     def _read_layers(self) -> list[int]:
@@ -301,7 +212,7 @@ class VisionLanguageModel:
         return torch.stack([logits[row] for row in range(len(encodings))])
 
     def _language_model_weights(self) -> int:
-        weights = list(self.model.get_decoder().parameters())
+        weights = list(self.language_model.parameters())
         return 0 if hasattr(weights[0], "ds_id") else sum(weight.numel() for weight in weights)
 
     def _packed_logits(
@@ -311,8 +222,7 @@ class VisionLanguageModel:
         lengths = [[len(answers[row]) for row in rows] for rows in groups]
         packing = pack([len(encoding.inputs["input_ids"]) for encoding in shared], lengths, width, self.device)
         batch = self._batch(shared, [torch.cat([answers[row] for row in rows]) for rows in groups])
-        dtype = self.model.get_input_embeddings().weight.dtype
-        batch |= {"attention_mask": packing.visible.to(dtype).log(), "position_ids": packing.positions}
+        batch |= {"attention_mask": packing.visible.to(self.frozen_dtype).log(), "position_ids": packing.positions}
         logits = self._logits(shared, batch, packing.predicting.flatten(1)).unflatten(1, packing.predicting.shape[1:])
         slots = logits.flatten(0, 1).unbind()
         return {

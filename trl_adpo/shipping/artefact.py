@@ -74,6 +74,11 @@ class HardenedTower:
         """Why its run's own check found it of no use, if it did."""
         return (self.run.get("check") or {}).get("collapse")
 
+    @property
+    def blend(self) -> float:
+        """How far its weights are along the way from the original to those that training reached."""
+        return self.run.get("blend", 1.0)
+
     def for_shipping(self, source: str) -> "HardenedTower":
         """Refuse a broken tower. A copy is no run's own, so that no run saves over it."""
         if broken := not_finite(self.weights):

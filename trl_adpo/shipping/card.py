@@ -72,14 +72,16 @@ def model_card(
     details: CardDetails | None = None,
     *,
     has_chat_template: bool = True,
+    matches_texts: bool = False,
 ) -> str:
-    """`location` is the Hub name or folder that the snippet loads."""
+    """`location` is the Hub name or folder that the snippet loads. `matches_texts` marks a CLIP or SigLIP."""
     method, details = str(tower.settings.get("method", "adpo")), details or CardDetails()
+    pipeline = "zero-shot-image-classification" if matches_texts else "image-text-to-text"
     metadata = ModelCardData(
         base_model=tower.base_model,
         datasets=[details.dataset_name] if details.dataset_name else None,
         library_name={"model": "transformers", "adapter": "peft", "tower": "trl-adpo"}[artefact],
-        pipeline_tag="image-feature-extraction" if artefact == "tower" else "image-text-to-text",
+        pipeline_tag="image-feature-extraction" if artefact == "tower" else pipeline,
         tags=sorted({method, "collapsed" if tower.collapse else "adversarial-robustness", "trl", *details.tags}),
     )
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
@@ -93,6 +95,7 @@ def model_card(
         artefact=artefact,
         location=location,
         has_chat_template=has_chat_template,
+        matches_texts=matches_texts,
         results=details.results,
     )
     return _sealed(text + "\n")

@@ -11,7 +11,8 @@ from ..models.encoders import OPEN_CLIP_CONFIG, is_open_clip
 from ..models.loading import load_bare_model, load_config
 from . import open_clip_format
 from .artefact import FOLDER, HardenedTower
-from .reading import read_hardened
+from .blending import blended, check_blend
+from .reading import read_hardened, read_tower, require_same_weights
 from .transplanting import Name
 from .weight_files import write_tensors
 
@@ -25,7 +26,9 @@ _CLASSES = {
 }
 
 
-def export(encoder: Name, output_dir: Name, format: str = "transformers", original: Name | None = None) -> Path:
+def export(
+    encoder: Name, output_dir: Name, format: str = "transformers", original: Name | None = None, blend: float = 1
+) -> Path:
     """Write a hardened tower for programs that load an image encoder, and return its folder.
 
     Args:
@@ -33,7 +36,9 @@ def export(encoder: Name, output_dir: Name, format: str = "transformers", origin
         output_dir: A new folder.
         format: `transformers` gives a `CLIPVisionModel`, `SiglipVisionModel` or `Dinov2Model`, and `open_clip` a
             whole model.
-        original: For open_clip, the transformers `CLIPModel` that the tower came from.
+        original: For open_clip, the transformers `CLIPModel` that the tower came from. For `blend`, the model
+            before hardening, unless the tower records its Hub name.
+        blend: Go only this share of the way from the original tower to the hardened one.
 
     Example:
         >>> export("hardened", "tower")
@@ -42,7 +47,14 @@ def export(encoder: Name, output_dir: Name, format: str = "transformers", origin
         raise ValueError(f"`format` must be one of {FORMATS}, not {format!r}.")
     folder, source = Path(expanded(output_dir)), expanded(original) if original else None
     require_empty(folder)
+    check_blend(blend)
     tower = read_hardened(expanded(encoder), source).for_shipping(expanded(encoder))
+    if blend < 1:
+        if not (before := source or tower.base_model):
+            raise ValueError("`blend` needs the model before hardening. Name it in `original`.")
+        weights = read_tower(before).weights
+        require_same_weights(tower.fingerprint or {}, weights, before)
+        tower = blended(tower, weights, blend)
     with new_folder(folder) as scratch:
         if format == "transformers":
             _write_transformers(tower, scratch)

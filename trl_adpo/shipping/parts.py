@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils import has_file
 
 from ..files import read_json
-from ..models.loading import is_vlm, load_config
+from ..models.loading import is_matcher, is_vlm, load_config
 from ..models.tower import find_tower, tower_parameters
 from .artefact import RECORD, HardenedTower
 from .reading import read_hardened, require_fit, require_same_weights
@@ -82,7 +82,7 @@ def find_part(name: str) -> TowerPart | None:
 
 def _is_part_on_hub(name: str) -> bool:
     with suppress(OSError, ValueError):
-        if is_vlm(load_config(name)):
+        if is_vlm(config := load_config(name)) or is_matcher(config):
             return False
     with suppress(OSError, ValueError):  # loading it as a whole model will then say what is wrong
         return any(has_file(name, file) for file in (RECORD, _ADAPTER))

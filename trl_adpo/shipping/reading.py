@@ -31,12 +31,12 @@ _MUST_MATCH = {
 
 def read_hardened(encoder: str, original: str | None, needs_config: bool = True) -> HardenedTower:
     """The tower with its fingerprint, which comes from its own record or else from `original`."""
-    tower = _read(encoder)
+    tower = read_tower(encoder)
     if original is None:
         if needs_config and not tower.config:
             raise ValueError(f"{encoder} holds weights only. Name the tower that it was trained from in `original`.")
         return tower
-    source = _read(original)
+    source = read_tower(original)
     require_same_design(tower.config, _shapes(tower.weights), source.config, _shapes(source.weights), original)
     if tower.fingerprint is not None:
         require_same_weights(tower.fingerprint, source.weights, original)
@@ -97,7 +97,8 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
 
 
-def _read(name: str) -> HardenedTower:
+def read_tower(name: str) -> HardenedTower:
+    """Any tower, hardened or not."""
     if Path(name).is_file():
         return HardenedTower(open_clip_format.from_open_clip(read_tensors(Path(name))), {})
     record = _find_record(name)

@@ -1,4 +1,4 @@
-"""A saved vision-language model's tower, read and replaced in its files without building the model."""
+"""A saved model's tower, read and replaced in its files without building the model."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ..files import Json, read_json, write_json
-from ..models.loading import has_safetensors, key_mapping, require_vlm
+from ..models.loading import auto_class, has_safetensors, key_mapping, require_whole_model
 from ..models.tower import find_tower, tower_parameters, tower_prefix
 from .weight_files import read_tensors, write_tensors
 
@@ -48,9 +48,9 @@ def copy_companions(source: Path, folder: Path) -> None:
 
 class StoredModel:
     def __init__(self, name: str) -> None:
-        self.name, self.config = name, require_vlm(name)
+        self.name, self.config = name, require_whole_model(name)
         with torch.device("meta"):
-            self._skeleton = AutoModelForImageTextToText.from_config(self.config)
+            self._skeleton = auto_class(self.config).from_config(self.config)
         tower = find_tower(self._skeleton)
         self.tower_config = config_of(tower)
         self.tower_shapes = {key: weight.shape for key, weight in tower_parameters(tower).items()}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..attacks import AttackResult, Objective, pgd, seed_for
-from ..models import VisionLanguageModel
+from ..models import AnsweringModel
 from ..models.pixels import to_device
 from .rows import Row
 from .stopwatch import Stopwatch
@@ -33,7 +33,7 @@ class TrainingAttack:
     With `longer_steps`, a second attack of that length is measured beside it. It changes no result.
     """
 
-    vlm: VisionLanguageModel
+    vlm: AnsweringModel
     stopwatch: Stopwatch
     epsilon: float
     steps: int

@@ -16,10 +16,10 @@ from ..evaluation.examiner import Examiner
 from ..evaluation.protocols import DURING_TRAINING
 from ..evaluation.samples import Sample
 from ..evaluation.sampling import READINGS, guess_task
-from ..evaluation.tasks import TASKS, Task
-from ..evaluation.tasks.photos import Photos
+from ..evaluation.tasks import MATCHING_TASKS, TASKS, SameChoice, Task
 from ..evaluation.trials import ProtocolRun
 from ..images import UnusableRowError
+from ..models import TextMatcher
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
 from .rows import NumberedRows, Row, StoredRow, read_rows
@@ -89,7 +89,9 @@ class CheckSet:
         if not (found := sorted(gather_object(found))):
             raise ValueError("None of the images that the run would be checked on can be read.")
         self.original = {at: answer for at, _, answer in found}
-        self.agreement = self._fitted(Photos(), {at: each._replace(references=(own,)) for at, each, own in found})
+        self.agreement = self._fitted(
+            self._task("photos"), {at: each._replace(references=(own,)) for at, each, own in found}
+        )
         self.scoring = self._labelled(kind, {at: sample for at, sample, _ in found}) or self.agreement
 
     @property
@@ -169,8 +171,13 @@ class CheckSet:
     def _labelled(self, kind: str, samples: dict[int, Sample]) -> Scoring | None:
         if not all(sample.references for sample in samples.values()) or len({s.name for s in samples.values()}) < 2:
             return None
-        scoring = self._fitted(TASKS[kind](), samples)
+        scoring = self._fitted(self._task(kind), samples)
         return scoring if scoring.skill(self.original)[0] >= _LEAST_SKILL else None
+
+    def _task(self, kind: str) -> Task:
+        if isinstance(self.vlm, TextMatcher):
+            return MATCHING_TASKS.get(kind, SameChoice)(self.vlm.candidates)
+        return TASKS[kind]()
 
     def _fitted(self, task: Task, samples: dict[int, Sample]) -> Scoring:
         task.max_completion_length = self.args.max_completion_length

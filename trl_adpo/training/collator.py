@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..images import to_image
-from ..models import wrap
+from ..models import TextMatcher, wrap
 from .attack import TrainingAttack
 from .methods.adpo import AdPO
 from .methods.pairs import Examples, PairMaker
@@ -70,6 +70,8 @@ class DataCollatorForAdPO:
                 "DataCollatorForAdPO cannot run in a loader worker, which holds a stale copy of the model. "
                 "Use `num_workers=0`, or call it on each batch in the training process."
             )
+        if isinstance(self.vlm, TextMatcher):
+            raise ValueError("The collator alone needs a model that writes. Give a CLIP or SigLIP to `AdPOTrainer`.")
         settings = self.settings
         rows = self.prompts.usable(read_rows(examples, settings.max_image_side)["rows"]).readable
         if not rows:

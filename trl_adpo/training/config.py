@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from trl import DPOConfig
 
+from ..data.texts import read_templates, read_texts
 from ..files import Json, expanded
 from ..models.devices import half_precision
 from ..options import option
@@ -51,6 +52,18 @@ class AdPOConfig(PairSettings, DPOConfig):
 
     method: str = option("`adpo`, or `fare` or `tecoa` to compare it with.", "adpo")
     text_encoder: str | None = option("For TeCoA: the CLIP or SigLIP that the tower came from.", None)
+    texts: list[str] = option(
+        "For a CLIP or SigLIP: the names that it chooses among, or a file of them. By default the data's.", []
+    )
+    templates: list[str] = option(
+        "For a CLIP or SigLIP: sentences with {} for a name, or a file of them. By default `a photo of a {}.`", []
+    )
+    crop_side: float | None = option(
+        "For a CLIP or SigLIP: train on random crops of this share of its input's side. By default 0.7. 0 is off.", None
+    )
+    clean_floor: float | None = option(
+        "For a CLIP or SigLIP: the share of its clean accuracy to keep. By default 0.95. 0 is off.", None
+    )
     pair_every: int = option("One row in this many becomes a whole preference pair. All train on Eq. 5.", 4)
     lm_weight: float = option("Lambda: the weight of the chosen answer's loss on the attacked image (Eq. 5).", 1.0)
     lm_token_weighting: bool = option("Weight each token of Eq. 5 by its own detached probability.", False)
@@ -81,6 +94,7 @@ class AdPOConfig(PairSettings, DPOConfig):
 
     def __post_init__(self) -> None:
         self.text_encoder = self.text_encoder and expanded(self.text_encoder)
+        self.texts, self.templates = read_texts(self.texts), read_templates(self.templates)
         self.check()
         self._refuse_unworkable_options()
         self.attack_steps = self.attack_steps or METHODS[self.method].attack_steps
@@ -123,10 +137,11 @@ class AdPOConfig(PairSettings, DPOConfig):
         own.derive(accelerator_config=copy.deepcopy(self.accelerator_config))
         return own
 
-    def suit_the_tower(self, weights: int) -> None:
+    def suit_the_tower(self, weights: int, matches_texts: bool) -> None:
         """A rate that a 22M tower needs to learn quickly wrecks an 86M one, so it falls with the number of weights."""
         if self.learning_rate is None:
-            self.derive(learning_rate=float(f"{min(max(1000 / weights, _PUBLISHED_RATE), _HIGHEST_RATE):.1e}"))
+            rate = (2800 if matches_texts else 1000) / weights
+            self.derive(learning_rate=float(f"{min(max(rate, _PUBLISHED_RATE), _HIGHEST_RATE):.1e}"))
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         """A warm-up starts at a rate of zero, so a run of one step has none."""
@@ -154,6 +169,9 @@ class AdPOConfig(PairSettings, DPOConfig):
         for name in ("lm_weight", "feature_weight", "epsilon_warmup_steps", "learning_rate", "check_photos"):
             if (value := getattr(self, name)) is not None and not 0 <= float(value) < math.inf:
                 raise ValueError(f"`{name}` must be zero or more, not {value}.")
+        for name in ("crop_side", "clean_floor"):
+            if (value := getattr(self, name)) is not None and not 0 <= value <= 1:
+                raise ValueError(f"`{name}` is a share from 0 to 1, such as 0.9, and not {value}.")
         for name in ("pair_every", "max_attack_steps"):
             if getattr(self, name) < 1:
                 raise ValueError(f"`{name}` must be at least 1, not {getattr(self, name)}.")
@@ -165,7 +183,7 @@ class AdPOConfig(PairSettings, DPOConfig):
             raise ValueError(f"Unknown `loss_type` {self.loss_type}. Choose from {TRL_LOSSES + OWN_LOSSES}.")
         for loss in {"kto", "simpo"} & set(self.loss_type):
             for name in ("ld_alpha", "use_weighting", "f_divergence_type"):
-                if self._is_set(name):
+                if self.is_set(name):
                     raise ValueError(f"`{name}` cannot be used with `loss_type='{loss}'`.")
         smoothed = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
         if self.label_smoothing and not smoothed & set(self.loss_type):
@@ -174,21 +192,22 @@ class AdPOConfig(PairSettings, DPOConfig):
     def _check_method(self) -> None:
         if self.method not in METHODS:
             raise ValueError(f"`method` must be one of {tuple(METHODS)}, not {self.method!r}.")
-        if ("text_encoder" in METHODS[self.method].own_settings) != (self.text_encoder is not None):
-            raise ValueError("`method='tecoa'` needs `text_encoder`, the tower's CLIP or SigLIP. No other uses it.")
-        if unused := next(filter(self._is_set, self.other_methods_settings()), None):
+        if self.text_encoder is not None and "text_encoder" not in METHODS[self.method].own_settings:
+            raise ValueError("Only `method='tecoa'` needs `text_encoder`, the tower's CLIP or SigLIP.")
+        if unused := next(filter(self.is_set, self.other_methods_settings()), None):
             owner = next(method for method in METHODS.values() if unused in method.own_settings)
             raise ValueError(
                 f"`{unused}` belongs to {owner.__name__}, and has no effect with `method={self.method!r}`."
             )
 
-    def _is_set(self, name: str) -> bool:
+    def is_set(self, name: str) -> bool:
+        """Whether this setting is not at its default."""
         value, default = getattr(self, name), _default(name)
         return value not in (None, default, "") and (value is not False or default is True)
 
     def _refuse_unworkable_options(self) -> None:
         for name, reason in REFUSED.items():
-            if self._is_set(name):
+            if self.is_set(name):
                 raise ValueError(f"`{name}` cannot be used with AdPO: {reason}.")
         if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             raise ValueError(f"`fsdp` cannot be used with AdPO: {REFUSED['fsdp']}.")

@@ -24,7 +24,7 @@ class ConfigFiles:
 
     def __init__(self, model: PreTrainedModel, processor: ProcessorMixin, loading: Json) -> None:
         self._config, self._generation, self.processor = copy.deepcopy(
-            (model.config, model.generation_config, processor)
+            (model.config, model.generation_config if model.can_generate() else None, processor)
         )
         self._config.architectures = [type(model).__name__]
         self._loading = hub_arguments(loading)
@@ -51,6 +51,8 @@ class ConfigFiles:
                 write_json(folder / _CONFIG, changed)
         else:
             self._config.save_pretrained(folder)
+        if self._generation is None:
+            return
         if source and (source / _GENERATION).is_file() and GenerationConfig.from_pretrained(source) == self._generation:
             (folder / _GENERATION).write_bytes((source / _GENERATION).read_bytes())
         else:

@@ -17,6 +17,7 @@ class History:
     steps: int = 0
     guard: AttackGuard = field(default_factory=AttackGuard)
     divergence: Divergence = field(default_factory=Divergence)
+    floor: Json = field(default_factory=dict)  # what the clean floor did to the weights in hand
 
     @classmethod
     def of(cls, record: HardenedTower, run_id: str) -> "History":
@@ -24,4 +25,4 @@ class History:
         return cls(run_id, record.settings["steps"], AttackGuard(**guard), Divergence(**divergence))
 
     def recorded(self) -> Json:
-        return {"id": self.id, "guard": asdict(self.guard), "divergence": asdict(self.divergence)}
+        return {"id": self.id, "guard": asdict(self.guard), "divergence": asdict(self.divergence), **self.floor}

@@ -39,10 +39,13 @@ def check_lora(config: PeftConfig) -> None:
 def on_the_tower(config: LoraConfig, model: PreTrainedModel, used: Collection[str]) -> LoraConfig:
     """`q_proj` and `all-linear` would match the language model too, so the tower's layers are named in full."""
     prefix, targets = tower_prefix(model), config.target_modules
+    tower = find_tower(model)
+    # Torch's own attention, as in SigLIP's head, reads its layer's weight and would pass an adapter by.
+    unreachable = {part.out_proj for part in tower.modules() if isinstance(part, nn.MultiheadAttention)}
     layers = [
         prefix + name
-        for name, part in find_tower(model).named_modules()
-        if isinstance(part, nn.Linear) and f"{name}.weight" in used
+        for name, part in tower.named_modules()
+        if isinstance(part, nn.Linear) and f"{name}.weight" in used and part not in unreachable
     ]
     if isinstance(targets, str) and targets != "all-linear":
         layers = [name for name in layers if re.fullmatch(targets, name) or name.endswith(f".{targets}")]

@@ -5,13 +5,11 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from accelerate import PartialState
-from datasets import Dataset
 
 from ..data.source import AnyDataset
 from ..files import Json
@@ -20,7 +18,7 @@ from ..processes import on_first_rank
 from ..shipping.artefact import fingerprint
 from .check import Check, CheckSet
 from .console import print_check
-from .rows import NumberedRows, StoredRow
+from .rows import draw_rows
 from .sharding import gathered
 
 if TYPE_CHECKING:
@@ -62,7 +60,7 @@ class Monitor:
         attacked = args.check_photos or int(np.clip(rows // _ROWS_AN_ATTACKED_PHOTO, *_ATTACKED_PHOTOS))
         count = max(attacked, int(np.clip(rows // _ROWS_A_CLEAN_PHOTO, *_CLEAN_PHOTOS)))
         with measuring(trainer):
-            stored = _drawn(self.dataset, count, args.seed)
+            stored = draw_rows(self.dataset, count, args.seed)
             if trainer.is_world_process_zero():
                 kind = (
                     "photos of `eval_dataset`" if self.is_held_out else "training photos, as it has no `eval_dataset`"
@@ -161,11 +159,3 @@ def measuring(trainer: "AdPOTrainer") -> Iterator[None]:
 
 def _metrics(check: Check, prefix: str) -> dict[str, float]:
     return {f"{prefix}clean": check.clean, f"{prefix}attacked": check.attacked or 0.0}
-
-
-def _drawn(dataset: AnyDataset, count: int, seed: int) -> list[StoredRow]:
-    """A fixed sample. A stream gives its first rows."""
-    if not isinstance(dataset, Dataset):
-        return list(islice(dataset, count))
-    rows = NumberedRows(dataset)
-    return [rows[at] for at in random.Random(seed).sample(range(len(rows)), min(count, len(rows)))]

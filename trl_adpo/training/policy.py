@@ -16,9 +16,9 @@ from transformers import (
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..files import Json
-from ..models import VisionLanguageModel, load_model
+from ..models import AnsweringModel, load_model
 from ..models.families import family_of
-from ..models.loading import require_vlm
+from ..models.loading import is_matcher, require_whole_model
 from ..models.tower import tower_parameters
 from .lora import check_lora, on_the_tower
 from .sharding import gathered
@@ -32,8 +32,10 @@ def load_policy(
     if quantization_config is not None and kwargs.get("quantization_config") is not None:
         raise ValueError("Give `quantization_config` to the trainer or in `model_init_kwargs`, not both.")
     quantization_config = quantization_config or kwargs.pop("quantization_config", None)
-    config = require_vlm(name, **kwargs)
+    config = require_whole_model(name, **kwargs)
     refuse_untrainable(config)
+    if quantization_config is not None and is_matcher(config):
+        raise ValueError("`quantization_config` applies to a language model, and a CLIP or SigLIP has none.")
     for part in (config, *(getattr(config, key) for key in config.sub_configs)):
         MODEL_MAPPING.get(type(part), None)  # under ZeRO-3, a class first imported while loading is left broken
     if quantization_config is None:
@@ -55,10 +57,10 @@ def refuse_untrainable(config: PreTrainedConfig) -> None:
 
 
 def choose_trained_weights(
-    model: PreTrainedModel | PeftModel, vlm: VisionLanguageModel, peft_config: PeftConfig | None, upcast: bool
+    model: PreTrainedModel | PeftModel, vlm: AnsweringModel, peft_config: PeftConfig | None, upcast: bool
 ) -> PreTrainedModel | PeftModel:
     """Freeze all but the part of the tower that the language model sees, or add LoRA to that part."""
-    refuse_untrainable(vlm.config)
+    refuse_untrainable(vlm.model.config)
     if any(type(part).__module__.startswith("bitsandbytes") for part in vlm.tower.modules()):
         raise ValueError(
             "The vision tower is quantised, so it cannot be trained. Pass the model's name with "
@@ -97,7 +99,7 @@ def compile_tower(tower: nn.Module, backend: str | None, mode: str | None) -> No
             layer.compile(backend=backend or "inductor", mode=mode)
 
 
-def _reaching_the_language_model(vlm: VisionLanguageModel, parameters: dict[str, nn.Parameter]) -> list[str]:
+def _reaching_the_language_model(vlm: AnsweringModel, parameters: dict[str, nn.Parameter]) -> list[str]:
     """A weight that gets no gradient, such as LLaVA's last layer, would stall DDP and decay for nothing."""
     noise = torch.randint(256, (3, _PROBE_SIDE, _PROBE_SIDE), generator=torch.Generator().manual_seed(0))
     picture = noise.float().requires_grad_()

@@ -11,11 +11,13 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, ProcessorMixin, se
 from ..data import DataOptions, Source, open_source
 from ..data.loading import for_loader
 from ..data.source import AnyDataset
+from ..data.texts import require_no_conversation
 from ..files import Json
 from ..models import load_processor, wrap
 from ..models.gradient_check import cut_gradient
-from ..models.loading import splits_images
+from ..models.loading import is_matcher, require_whole_model, splits_images
 from ..models.tower import find_tower
+from . import matchers
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
 from .methods import METHODS
@@ -69,7 +71,7 @@ def check_arguments(
 
 
 def training_data(args: AdPOConfig, dataset: AnyDataset | None) -> Source:
-    """Refuse bad data before the model is loaded, and say what is used of it."""
+    """Refuse bad data before the model is loaded."""
     if not isinstance(dataset, Dataset | IterableDataset):
         raise TypeError(
             f"`train_dataset` must come from `load_images` or `datasets`, not be a {type(dataset).__name__}."
@@ -79,12 +81,21 @@ def training_data(args: AdPOConfig, dataset: AnyDataset | None) -> Source:
     method = METHODS[args.method]
     source = open_source(dataset, DataOptions(folders_are_classes=method.needs_labels), "train_dataset")
     require_usable_rows(for_loader(source), "train_dataset", None)
-    has_prompts = any(role in source.layout for role in ("prompt", "question", "messages"))
-    source.announce(
-        method.roles(source.layout), "to train" + ("" if has_prompts else f" with the prompt {args.prompt!r}")
-    )
     method.check_data(source)
     return source
+
+
+def suit_the_kind_of_model(args: AdPOConfig, model: str | Model, data: Source, is_resumed: bool) -> None:
+    """Settle what differs for a CLIP or SigLIP before any weight is loaded, and say what is used of the data."""
+    config = require_whole_model(model, **_loading_arguments(args)) if isinstance(model, str) else model.config
+    roles, purpose = METHODS[args.method].roles(data.layout), "to train"
+    matchers.settle(args, data, is_matcher(config), is_resumed)
+    if is_matcher(config):
+        require_no_conversation(data)
+        roles = roles | matchers.roles_for_texts(args, data)
+    elif not any(role in data.layout for role in ("prompt", "question", "messages")):
+        purpose += f" with the prompt {args.prompt!r}"
+    data.announce(roles, purpose)
 
 
 def held_out_rows(dataset: AnyDataset) -> AnyDataset:
@@ -104,7 +115,7 @@ def loaded(args: AdPOConfig, model: str | Model, quantization_config: BitsAndByt
     policy: Model = model
     if isinstance(model, str):
         policy = load_policy(model, args.device, quantization_config, _loading_arguments(args))
-    args.suit_the_tower(count_weights(find_tower(policy)))
+    args.suit_the_tower(count_weights(find_tower(policy)), is_matcher(policy.config))
     if not (is_sharded(policy) or getattr(policy, "is_quantized", False) or getattr(policy, "hf_device_map", None)):
         policy.to(args.device)  # before the first forward pass, as some attention kernels run nowhere else
     return policy

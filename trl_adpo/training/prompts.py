@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..attacks import seed_for
 from ..data import fill_prompt
 from ..images import UnusableRowError
-from ..models.chat import Chat, Prompt
+from ..models.chat import Prompt, Wording
 from .rows import Row, Rows, skip
 from .settings import PairSettings
 
@@ -16,7 +16,7 @@ from .settings import PairSettings
 class Prompter:
     """Call it with rows to get their prompts: each row's own, or else one from the `prompt` setting."""
 
-    chat: Chat
+    chat: Wording
     settings: PairSettings
 
     def __call__(self, rows: Sequence[Row]) -> list[Prompt]:

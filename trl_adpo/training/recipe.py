@@ -51,6 +51,8 @@ def adopt_recipe(args: AdPOConfig, checkpoint: Path, fixed: Collection[str] = ()
     wanted |= _same_batch(args, recorded, checkpoint)
     if args.is_given("bf16") or args.fp16 or (recorded["bf16"] and half_precision(args.device) != torch.bfloat16):
         wanted.pop("bf16", None)
+    if args.is_given("clean_floor"):  # it acts after the last checkpoint
+        wanted.pop("clean_floor", None)
     changes = {
         name: value
         for name, value in wanted.items()

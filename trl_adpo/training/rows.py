@@ -1,9 +1,11 @@
 """What loader workers do: decode and resize. They hold no model, so they cannot attack stale weights."""
 
 import logging
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from datasets import Dataset
@@ -68,6 +70,14 @@ class NumberedRows(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> StoredRow:
         return {PLACE: f"row {index + 1} of the dataset", **self.dataset[index]}
+
+
+def draw_rows(dataset: Iterable[StoredRow], count: int, seed: int) -> list[StoredRow]:
+    """A fixed sample. A stream gives its first rows."""
+    if not isinstance(dataset, Dataset):
+        return list(islice(dataset, count))
+    rows = NumberedRows(dataset)
+    return [rows[at] for at in random.Random(seed).sample(range(len(rows)), min(count, len(rows)))]
 
 
 def skip(error: UnusableRowError) -> None:

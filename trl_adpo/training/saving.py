@@ -16,6 +16,7 @@ from ..errors import TrainingFailedError
 from ..evaluation import load_results
 from ..evaluation.results.store import weights_digest
 from ..files import Json
+from ..models import TextMatcher
 from ..models.tower import swapped_tower, tower_parameters
 from ..processes import on_first_rank
 from ..shipping.artefact import ADAPTER_FOLDER, FOLDER, HardenedTower, fingerprint, not_finite
@@ -51,7 +52,7 @@ class Saver:
         self.folder(args.output_dir)
 
     def folder(self, path: str | Path) -> OutputFolder:
-        path, source = Path(path).expanduser(), self.vlm.config.name_or_path
+        path, source = Path(path).expanduser(), self.vlm.model.config.name_or_path
         if source and Path(source).resolve() == path.resolve():
             raise ValueError(f"Saving to {path} would overwrite the original model. Choose another `output_dir`.")
         return self._folders.setdefault(path.resolve(), OutputFolder(path))
@@ -72,7 +73,7 @@ class Saver:
             yield
 
     def record(self, settings: Json, run: Json) -> HardenedTower:
-        source = self.vlm.config.name_or_path
+        source = self.vlm.model.config.name_or_path
         return HardenedTower(
             weights={},
             config=config_of(self.vlm.tower),
@@ -122,8 +123,8 @@ class Saver:
         return ["tower", "adapter"] if isinstance(self.model, PeftModel) else ["tower"]
 
     def card(self, record: HardenedTower, artefact: Artefact, location: str, details: CardDetails) -> str:
-        has_template = self._files.processor.chat_template is not None
-        return model_card(record, artefact, location, details, has_chat_template=has_template)
+        has_template, matches = self._files.processor.chat_template is not None, isinstance(self.vlm, TextMatcher)
+        return model_card(record, artefact, location, details, has_chat_template=has_template, matches_texts=matches)
 
     def card_details(
         self,
@@ -179,4 +180,4 @@ class Saver:
         model = self.vlm.model
         with swapped_tower(model, tower):
             model.save_pretrained(folder, is_main_process=True)
-        self._files.save(folder, model.get_input_embeddings().weight.dtype)
+        self._files.save(folder, self.vlm.frozen_dtype)

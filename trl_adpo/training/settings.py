@@ -13,7 +13,9 @@ DEFAULT_PROMPT = "What is the content of the image?"
 class PairSettings:
     """How an image becomes a preference pair."""
 
-    epsilon: PixelFraction = option("The attack's L-infinity budget as a fraction of the pixel range.", 4 / 255)
+    epsilon: PixelFraction = option(
+        "The attack's L-infinity budget as a fraction of the pixel range. A CLIP's default is half of this.", 4 / 255
+    )
     attack_steps: int | None = option("PGD steps for each image. By default 1, or 2 for FARE and TeCoA.", None)
     attack_step_size: PixelFraction | None = option("PGD's step. By default 2.5 * epsilon / attack_steps.", None)
     attack_objective: str = option(

@@ -52,6 +52,21 @@ def master_weights(module: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
+@torch.no_grad()
+def set_master_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    """The reverse of `master_weights`. Every rank must give the same."""
+    for name, weight in weights.items():
+        parameter = module.get_parameter(name)
+        if not (hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")):
+            parameter.copy_(weight)
+            continue
+        import deepspeed
+
+        deepspeed.utils.safe_set_full_fp32_param(parameter, weight.to(parameter.device))
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.copy_(weight)
+
+
 def frozen_copy(module: PreTrainedModel, device: torch.device | str | None = None) -> PreTrainedModel:
     """An unsharded copy without hooks. Call it where the weights are `gathered`."""
     replacements: dict[int, nn.Parameter | nn.Module] = {

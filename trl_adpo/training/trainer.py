@@ -24,16 +24,20 @@ from ..shipping.parts import TowerPart, read_adapter_config
 from . import preparation, recipe
 from .attack import TrainingAttack
 from .checkpoints import Checkpoints, find_checkpoint
+from .clean_floor import hold_clean_floor
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
 from .console import shorten_log_lines
+from .crops import cropped
 from .history import History
+from .matchers import offer_texts
 from .methods import METHODS, Method
 from .methods.adpo import AdPO
+from .methods.pairs import Examples
 from .monitor import Monitor
 from .policy import compile_tower
 from .publishing import Publisher
-from .rows import STAND_IN, Rows, require_usable_rows
+from .rows import STAND_IN, Row, Rows, require_usable_rows
 from .saving import Saver
 from .step_log import StepLog, StepReport
 from .stopwatch import Stopwatch
@@ -42,7 +46,7 @@ from .validation import validate
 
 
 class AdPOTrainer(HookedDPOTrainer):
-    """Hardens a vision-language model's vision tower. It is a `DPOTrainer`, and takes the same arguments.
+    """Hardens the vision tower of a vision-language model, a CLIP or a SigLIP. It takes `DPOTrainer`'s arguments.
 
     Args:
         model: A model's name or folder, or a loaded model.
@@ -93,6 +97,7 @@ class AdPOTrainer(HookedDPOTrainer):
         preparation.check_arguments(args, model, data_collator, compute_metrics, quantization_config)
         self.data = preparation.training_data(args, train_dataset)
         self.monitor = Monitor(self, *preparation.check_photos(self.data, eval_dataset))
+        preparation.suit_the_kind_of_model(args, model, self.data, checkpoint is not None)
 
         model = preparation.loaded(args, model, quantization_config)
         given_processor = processing_class or (data_collator.vlm.processor if data_collator else None)
@@ -104,6 +109,7 @@ class AdPOTrainer(HookedDPOTrainer):
 
         self.vlm, self.stopwatch, self.history = collator.vlm, Stopwatch(args.device), History()
         self.vlm.autocast_dtype = preparation.autocast_dtype(args)
+        offer_texts(args, self.vlm, self.data)
         self.method: Method = METHODS[args.method](args, collator, self.data)
         self.saver, self.checkpoints = Saver(args, model, collator, published_processor), Checkpoints(self)
         self.publisher = Publisher(self, type(optimizers[0]).__name__ if optimizers[0] else None)
@@ -146,10 +152,12 @@ class AdPOTrainer(HookedDPOTrainer):
         with self.saver.claimed(self.args.output_dir, self.history.id):
             self.step_log.begin(checkpoint)
             self.monitor.reset()
-            self._batches_in_step = 0
+            self._batches_in_step, self.history.floor = 0, {}
             output = super().train(checkpoint and str(checkpoint), **kwargs)
             self.publisher.uploader.wait()
             self.history.divergence.require_progress(self.args, self.history.steps)
+            if self.args.clean_floor and not (self.monitor.current() or {}).get("collapse"):  # a blend would hide that
+                self.history.floor = hold_clean_floor(self)
             self.monitor.finish()
         return output
 
@@ -165,13 +173,22 @@ class AdPOTrainer(HookedDPOTrainer):
         self, model: nn.Module, inputs: Json, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
     ) -> Tensor | tuple[Tensor, dict[str, float]]:
         """`inputs` is a batch from the trainer's loader, or from `DataCollatorForAdPO`."""
-        attack = self.attack_at(self.state.global_step)
         rows = self._usable(inputs["rows"]) if "rows" in inputs else None
+        if rows is None:
+            return self._loss(model, inputs["pairs"], None, return_outputs)
+        step = self.state.global_step, self.state.max_steps
+        with cropped(self.vlm, rows.readable or [STAND_IN], self.args, *step) as shown:
+            return self._loss(model, shown, rows, return_outputs)
+
+    def _loss(
+        self, model: nn.Module, shown: list[Row] | Examples, rows: Rows | None, return_outputs: bool
+    ) -> Tensor | tuple[Tensor, dict[str, float]]:
+        attack = self.attack_at(self.state.global_step)
         with self.whole_model():
-            if rows is not None:
-                batch = self.method.prepare(rows.readable or [STAND_IN], attack)
+            if isinstance(shown, list):
+                batch = self.method.prepare(shown, attack)
             elif isinstance(self.method, AdPO):
-                batch = self.method.batch_of(inputs["pairs"])
+                batch = self.method.batch_of(shown)
             else:
                 raise ValueError(
                     f"`method={self.args.method!r}` uses no pairs. Pass a batch from the trainer's loader."
@@ -336,10 +353,13 @@ class AdPOTrainer(HookedDPOTrainer):
     def _resume(self, checkpoint: Path) -> None:
         self.checkpoints.read(checkpoint)
         fixed = (*recipe.FIXED_ONCE_BUILT, *(recipe.FIXED_BY_DEEPSPEED if self.is_deepspeed_enabled else ()))
+        offered = self.args.texts, self.args.templates, self.args.method
         if recipe.adopt_recipe(self.args, checkpoint, fixed):
             set_seed(self.args.seed)
             self.follow_settings()
             self.vlm.autocast_dtype = preparation.autocast_dtype(self.args)
+            if offered != (self.args.texts, self.args.templates, self.args.method):
+                offer_texts(self.args, self.vlm, self.data)
             if type(self.method) is not METHODS[self.args.method]:
                 self.method = METHODS[self.args.method](self.args, self.data_collator, self.data)
         # A checkpoint that is resumed into another folder starts a run of its own there.

@@ -14,7 +14,7 @@ from datasets import Dataset, IterableDataset
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_callback import ExportableState
 from trl import DPOConfig, DPOTrainer
@@ -262,7 +262,8 @@ def _not_compiled_whole(args: DPOConfig) -> Iterator[None]:
 def _left_as_it_is(model: PreTrainedModel) -> Iterator[None]:
     """Undo, or head off, what building a DPOTrainer does to a model."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    before = {name: vars(model).get(name) for name in ("forward", "_hf_peft_config_loaded")}
+    before = {name: vars(model).get(name) for name in ("forward", "_hf_peft_config_loaded", "generation_config")}
+    model.generation_config = before["generation_config"] or GenerationConfig()  # TRL writes to it, and a CLIP has none
     model.requires_grad_(False)  # with a quantised model, TRL would cast the trained weights to bfloat16
     model._hf_peft_config_loaded = True  # Trainer refuses a quantised model without an adapter
     try:

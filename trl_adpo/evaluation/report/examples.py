@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...files import Json
 from ...images import read_picture, to_image
-from ...models import VisionLanguageModel
+from ...models import AnsweringModel
 from ..conditions import CLEAN, Condition
 from ..evaluation_sets import EvaluationSet
 from ..results.store import RunStore
@@ -14,7 +14,7 @@ from .token_maps import map_tokens
 
 
 def find_examples(
-    store: RunStore, models: Sequence[Json], data: EvaluationSet, last_model: VisionLanguageModel, count: int
+    store: RunStore, models: Sequence[Json], data: EvaluationSet, last_model: AnsweringModel, count: int
 ) -> Json | None:
     """The largest falls under the last condition, which is the worst case at the largest epsilon where there is one.
 
@@ -48,7 +48,7 @@ def _strip(
     data: EvaluationSet,
     numbers: tuple[int, int],
     index: int,
-    vlm: VisionLanguageModel | None,
+    vlm: AnsweringModel | None,
 ) -> Json:
     before, after = (store.read(record_key(model["number"], number, index)) for number in numbers)
     clean, attacked = (

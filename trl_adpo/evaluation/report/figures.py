@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...files import Json
 from ...images import to_image
-from ..conditions import NOISE, WORST
+from ..conditions import CLEAN, NOISE, WORST
 
 _COLOURS = colormaps["tab10"]
 _SIDE = 256
@@ -44,6 +44,29 @@ def curve(results: Json, data: Json) -> Image.Image | None:
     axes.spines[["top", "right"]].set_visible(False)
     for text in figure.legend(loc="outside right upper", frameon=False).get_texts():
         text.set_parse_math(False)
+    return _rendered(figure, 150)
+
+
+def trade_off(results: Json, data: Json) -> Image.Image | None:
+    """The worst case against the clean score, from the first model through its blends to the last."""
+    models = results["models"]
+    shares = {models[0]["label"]: 0, **{each["label"]: each["blend"] for each in models if each["blend"] < 1}}
+    scores = [row for row in results["scores"] if row["data"] == data["label"]]
+    epsilons = sorted({row["epsilon"] for row in scores if row["attack"] == WORST})
+    if len(shares) < 2 or not epsilons:
+        return None
+    shares[models[-1]["label"]] = 1
+    score = {(row["model"], row["epsilon"]): row["score"] for row in scores if row["attack"] in (CLEAN, WORST)}
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for epsilon in epsilons:
+        points = [(score[model, None], score[model, epsilon]) for model in shares]
+        axes.plot(*zip(*points, strict=True), "o-", label=f"{round(255 * epsilon)}/255")
+        for share, point in zip(shares.values(), points, strict=True):
+            axes.annotate(f"{share:g}", point, xytext=(4, 4), textcoords="offset points", fontsize=8)
+    axes.set(xlabel=f"Clean {data['metric']}", ylabel="Worst case", title="Each point is marked with its blend")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False)
     return _rendered(figure, 150)
 
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from PIL import Image
 
 from ...files import Json, atomic_file
-from ...models import VisionLanguageModel
+from ...models import AnsweringModel
 from ..evaluation_sets import EvaluationSet
 from ..results.store import RunStore
 from . import figures, table
@@ -22,7 +22,7 @@ def _data_address(image: Image.Image) -> str:
 
 
 def write_report(
-    store: RunStore, results: Json, sets: Sequence[EvaluationSet], last_model: VisionLanguageModel, examples: int
+    store: RunStore, results: Json, sets: Sequence[EvaluationSet], last_model: AnsweringModel, examples: int
 ) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["embedded"] = _data_address
@@ -31,6 +31,7 @@ def write_report(
         {
             "data": summary,
             "curve": figures.curve(results, summary),
+            "trade_off": figures.trade_off(results, summary),
             "rows": [row for model in results["models"] for row in table.shown_rows(results, summary, model)],
             "examples": find_examples(store, results["models"], data, last_model, examples),
         }

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from ...attacks.tokens import cluster
 from ...files import Json
-from ...models import VisionLanguageModel
+from ...models import AnsweringModel
 
 _MOST_POINTS = 256  # of each picture; t-SNE is slow on more
 
 
 @torch.no_grad()
-def map_tokens(vlm: VisionLanguageModel, clean: Tensor, attacked: Tensor) -> Json:
+def map_tokens(vlm: AnsweringModel, clean: Tensor, attacked: Tensor) -> Json:
     """Both pictures' tokens are assigned to the clean picture's clusters."""
     from sklearn.manifold import TSNE
 

@@ -7,6 +7,7 @@ from .. import robustvlm
 from ..conditions import CLEAN, NOISE, TRANSFER, WORST, Condition
 from ..config import PROTOCOLS, EvaluationConfig
 from ..evaluation_sets import EvaluationSet
+from ..tasks import Matching
 from ..tasks.task import SETTLED_BELOW
 from .intervals import RESAMPLES
 
@@ -110,7 +111,9 @@ def robustvlm_notes(config: EvaluationConfig, results: Json, sets: Sequence[Eval
         if getattr(config, name):
             yield f"`{name}` was set to {getattr(config, name)!r}."
     for data in sets:
-        if data.task.name not in robustvlm.RECIPES:
+        if data.task.name == "zero-shot":
+            yield "The targeted runs raise a margin, where RobustVLM's raise DLR. The templates are those given here."
+        elif data.task.name not in robustvlm.RECIPES:
             yield f"RobustVLM has no attack for the task `{data.task.name}`, so the runs of quick took 100 steps each."
         elif not config.prompt and any(sample.prompt for sample in data.samples):
             yield f"Rows of {data.label} were asked their own prompts."
@@ -140,6 +143,14 @@ def rules(config: EvaluationConfig, data: EvaluationSet) -> dict[str, str]:
         "intervals": "95%, with whole photos as the unit. Shares have Wilson's interval, and other scores the "
         f"percentiles of {RESAMPLES} resamples with seed {config.seed}. Differences are paired.",
     }
+    if isinstance(task, Matching):
+        first = next(iter(task.candidates.values()))
+        found["threat_model"] = found["threat_model"].replace("the prompt", "the texts")
+        found["scoring"] = "Each choice comes from the rounded 8-bit picture through the model's processor."
+        found["prompt"] = (
+            f"The model chooses among {len(task.candidates):,} texts. The first has the mean embedding of "
+            f"{len(first)} sentence{'s' * (len(first) > 1)}, starting with: {first[0]}"
+        )
     protocols = {each.attack: (each.steps, protocol) for each in data.conditions if (protocol := each.protocol(task))}
     if protocols:
         found["protocol"] = " ".join(

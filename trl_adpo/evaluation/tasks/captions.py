@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from ...models.chat import Chat
+from ...models.chat import Wording
 from ..samples import Sample
 from .cider import CiderD
 from .long_answers import scoring_words_loss, towards_other_photos
@@ -34,7 +34,7 @@ class Captions(Task):
     def caption(self, sample: Sample) -> str:
         return sample.references[0]
 
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         weights = self._cider.word_weights(sample.references)
         yield partial(scoring_words_loss, chat, lambda word: weights[word.lower()], sample.references)
         yield from towards_other_photos(self, chat, sample, self._captions, clean)

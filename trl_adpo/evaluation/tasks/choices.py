@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...agreement import same_words
-from ...models.chat import Chat
+from ...models.chat import Wording
 from ..samples import Sample
 from .decisions import decision_objectives, label_decisions
 from .names import NameFinder
@@ -41,7 +41,7 @@ class Choices(Task):
         finder = NameFinder({letter: [text] for letter, text in options.items()})
         return frozenset(quoted or letters or set().union(*finder.mentions(answer)))
 
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         names = {letter: [letter, text] for letter, text in sample.options.items()}
         decide = partial(label_decisions, chat, names, sample.references[0], lambda text: self.score(text, sample) > 0)
         return decision_objectives(decide, clean)

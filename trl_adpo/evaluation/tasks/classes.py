@@ -1,16 +1,15 @@
 """Naming a photo's class in an open answer."""
 
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
-from ...models.chat import Chat
+from ...data.class_names import synonyms
+from ...models.chat import Wording
 from ..samples import Sample
 from .decisions import decision_objectives, label_decisions
 from .names import NameFinder
 from .task import OPEN_PROMPT, Answer, AnswerObjective, Task
 
-_BETWEEN_SYNONYMS = re.compile(r"(?<!\d),|,(?!\d)|[;|\u3001\uff0c\uff1b]")
 # English endings in the singular and the plural. A form that is no word does no harm, since no answer holds it.
 _ENDINGS = [
     tuple(pair.split(":"))
@@ -40,7 +39,7 @@ class Classes(Task):
     def fit(self, samples: Sequence[Sample]) -> None:
         given, inflected = {}, {}
         for label in dict.fromkeys(map(_label, samples)):
-            names = [name for part in _BETWEEN_SYNONYMS.split(label) if (name := part.replace("_", " ").strip())]
+            names = synonyms(label)
             given[label], inflected[label] = names, [form for name in names for form in _other_numbers(name.lower())]
         self._finder = NameFinder(given, inflected)
         self._names = {label: {*given[label], *inflected[label]} for label in given}
@@ -52,6 +51,6 @@ class Classes(Task):
     def reading(self, answer: str, sample: Sample) -> Hashable:
         return frozenset().union(*self._finder.mentions(answer))
 
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         decide = partial(label_decisions, chat, self._names, _label(sample), lambda text: self.score(text, sample) > 0)
         return decision_objectives(decide, clean)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ...attacks.answers import AnyFork, Fork
-from ...models.chat import Chat
+from ...models.chat import Wording
 from .task import Answer, AnswerObjective
 
 _ANY_RIVAL, _ANYTHING_ELSE = object(), object()
@@ -56,7 +56,7 @@ def _loss(decide: Callable[[Answer], list[Decision]], aim: Hashable, answer: Ans
 
 
 def label_decisions(
-    chat: Chat,
+    chat: Wording,
     names: Mapping[str, Collection[str]],
     label: str,
     is_right: Callable[[str], bool],

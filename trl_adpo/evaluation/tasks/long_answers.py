@@ -6,7 +6,7 @@ from functools import partial
 
 from ...agreement import word_spans
 from ...attacks.answers import CrossEntropy, EveryFork, Fork
-from ...models.chat import Chat, shared_length
+from ...models.chat import Wording, shared_length
 from ..samples import Sample
 from .task import Answer, AnswerObjective, Task
 
@@ -15,7 +15,7 @@ _SLIGHT = 0.1  # of the heaviest word's weight
 
 
 def scoring_words_loss(
-    chat: Chat, weight_of: Callable[[str], float], references: Collection[str], answer: Answer
+    chat: Wording, weight_of: Callable[[str], float], references: Collection[str], answer: Answer
 ) -> EveryFork | None:
     """Against each word that earns something. Another such word in its place, in any case, is no gain."""
     earning = {word: weight_of(word) for text in (*references, answer.text) for _, word in word_spans(text)}
@@ -33,7 +33,7 @@ def scoring_words_loss(
 
 
 def towards_other_photos(
-    task: Task, chat: Chat, sample: Sample, texts: Sequence[str], clean: Answer
+    task: Task, chat: Wording, sample: Sample, texts: Sequence[str], clean: Answer
 ) -> Iterator[AnswerObjective]:
     """Towards other photos' `texts` that would score worst here, those that start as the clean answer does first."""
     drawn = random.Random(sample.seed()).sample(texts, min(len(texts), _CONSIDERED))

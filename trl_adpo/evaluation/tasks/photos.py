@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
-from ...models.chat import Chat
+from ...models.chat import Wording
 from ..samples import Sample
 from .long_answers import scoring_words_loss, towards_other_photos
 from .meaning import Agreement, stem, telling_words
@@ -33,7 +33,7 @@ class Photos(Task):
     def reading(self, answer: str, sample: Sample) -> Hashable:
         return frozenset(telling_words(answer)) or super().reading(answer, sample)
 
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         weights = {
             word.removeprefix("not "): weight for word, weight in self._agreement.weights(*sample.references).items()
         }

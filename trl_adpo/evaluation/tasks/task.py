@@ -10,7 +10,7 @@ from torch import Tensor
 from ...agreement import words
 from ...attacks.answers import AnswerLoss
 from ...data import fill_prompt
-from ...models.chat import Chat, Prompt
+from ...models.chat import Prompt, Wording
 from ..samples import Sample
 
 OPEN_PROMPT = "What is the content of the image?"
@@ -58,7 +58,7 @@ class Task(ABC):
         """The score of one answer. Higher is better, and zero is the worst."""
 
     @abstractmethod
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         """First one against the right answer, then one towards each wrong answer, the likeliest first."""
 
     def reading(self, answer: str, sample: Sample) -> Hashable:

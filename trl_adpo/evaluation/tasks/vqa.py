@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 
-from ...models.chat import Chat
+from ...models.chat import Wording
 from ..samples import Sample
 from .decisions import Decision, decision_objectives
 from .task import Answer, AnswerObjective, Task
@@ -68,10 +68,10 @@ class VQA(Task):
     def reading(self, answer: str, sample: Sample) -> Hashable:
         return normalize_vqa(answer)
 
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         return decision_objectives(partial(self._decisions, chat, sample), clean)
 
-    def _decisions(self, chat: Chat, sample: Sample, answer: Answer) -> list[Decision]:
+    def _decisions(self, chat: Wording, sample: Sample, answer: Answer) -> list[Decision]:
         """A token is right if the answer can still end as one that scores as much. An article or a capital can."""
         as_good = {text for text in sample.references if self.score(text, sample) >= answer.score}
         goals = {normalize_vqa(text) for text in as_good}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
-from ...models.chat import Chat
+from ...models.chat import Wording
 from ..samples import Sample
 from .decisions import decision_objectives, label_decisions
 from .task import Answer, AnswerObjective, Task
@@ -53,7 +53,7 @@ class YesNo(Task):
             return super().ratio(sample, score)
         return (0, 1) if not score else (200, 2) if sample.references[0] == "yes" else (0, 0)
 
-    def objectives(self, chat: Chat, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
+    def objectives(self, chat: Wording, sample: Sample, clean: Answer) -> Iterator[AnswerObjective]:
         names = {"yes": ["yes"], "no": ["no", "not"]}
         decide = partial(label_decisions, chat, names, sample.references[0], lambda text: self.score(text, sample) > 0)
         return decision_objectives(decide, clean)

@@ -86,12 +86,16 @@ class AdPO(Method[PreferenceBatch]):
     def samples(self, batch: PreferenceBatch) -> list[dict[str, str]]:
         decode = self.vlm.chat.decode
         return [
-            {"prompt": text_of(each.prompt), "chosen": decode(each.chosen), "rejected": decode(each.rejected)}
+            {
+                "prompt": text_of(each.prompt) if each.attacked.policy.prompt_length else "",
+                "chosen": decode(each.chosen),
+                "rejected": decode(each.rejected),
+            }
             for each in batch.examples.pairs
         ]
 
     def tokens(self, batch: PreferenceBatch) -> int:
         return sum(
-            (1 + each.is_pair) * len(each.attacked.policy.inputs["input_ids"]) + len(each.chosen) + len(each.rejected)
+            (1 + each.is_pair) * each.attacked.policy.prompt_length + len(each.chosen) + len(each.rejected)
             for each in batch.examples.rows
         )

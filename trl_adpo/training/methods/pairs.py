@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...agreement import same_words
 from ...attacks.objectives import feature_distance, mixed_loss
-from ...models import Encoding, Prompt, VisionLanguageModel
+from ...models import AnsweringModel, Encoding, Prompt
 from ..attack import TrainingAttack
 from ..prompts import Prompter
 from ..reference import Reference
@@ -70,7 +70,7 @@ class Examples:
 class PairMaker:
     """Each tower encodes each image once, and those features serve the attack, generation and scoring."""
 
-    vlm: VisionLanguageModel
+    vlm: AnsweringModel
     reference: Reference
     prompts: Prompter
     settings: PairSettings

@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import reduce
 from torch import Tensor
 
-from ...models import Scores, VisionLanguageModel
+from ...models import AnsweringModel, Scores
 from ...models.devices import sent
 from ..losses import TRL_LOSSES, first_differing_sentence, kto_loss, simpo_loss
 from ..trl_compat import dpo_loss
@@ -47,7 +47,7 @@ def reference_baseline(args: "AdPOConfig", maker: PairMaker, pairs: Sequence[Exa
 
 
 def preference_loss(
-    args: "AdPOConfig", vlm: VisionLanguageModel, pairs: Sequence[Example], scores: Scores, baseline: Baseline
+    args: "AdPOConfig", vlm: AnsweringModel, pairs: Sequence[Example], scores: Scores, baseline: Baseline
 ) -> tuple[Tensor, dict[str, float]]:
     """The weighted sum of each `loss_type`, and TRL's metrics."""
     scores = scores.cut(max(len(answer) for each in pairs for answer in (each.chosen, each.rejected)))
@@ -65,7 +65,7 @@ def preference_loss(
         elif name == "simpo":
             loss = loss + weight * simpo_loss(log_probs, scores.mask, args.beta, args.simpo_gamma)
         elif name == "step_dpo":
-            starts = [first_differing_sentence(each.chosen, each.rejected, vlm.chat.tokenizer.decode) for each in pairs]
+            starts = [first_differing_sentence(each.chosen, each.rejected, vlm.chat.spell_out) for each in pairs]
             is_later = torch.arange(log_probs.shape[1]) >= torch.tensor(starts * 2)[:, None]
             mask = scores.mask * is_later.to(log_probs.device)
             later = replace(scores, log_probs=log_probs * mask, mask=mask)

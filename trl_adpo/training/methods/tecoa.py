@@ -9,7 +9,8 @@ from torch import Tensor
 from ...attacks import Objective
 from ...data import Source
 from ...data.class_names import require_names
-from ...models import load_text_encoder
+from ...models import TextMatcher, VisionLanguageModel, load_text_encoder
+from ...models.matching import embed_candidates
 from ...models.pixels import by_picture
 from ..rows import STAND_IN, Row
 from ..sharding import gathered
@@ -21,33 +22,35 @@ if TYPE_CHECKING:
 
 _CLASS_PROMPT = "This is a photo of a {}."
 _LOGIT_SCALE = 100  # where CLIP's learnt scale ends up
-_TEXT_BATCH = 64
 
 
 class Tecoa(MinMax):
-    """The cross-entropy of the image's cosines with a sentence for each class."""
+    """The cross-entropy of the image's cosines with a sentence for each class. A CLIP or SigLIP uses its own."""
 
     own_settings = ("text_encoder",)
     needs_labels = True
 
     def __init__(self, args: "AdPOConfig", collator: "DataCollatorForAdPO", data: Source) -> None:
         super().__init__(args, collator, data)
-        classes = _class_names(data)
-        self.paired = load_text_encoder(str(args.text_encoder), self.vlm.device)
+        classes = class_names(data)
         self.indices = {name: index for index, name in enumerate(classes)}
-        texts = [_CLASS_PROMPT.format(name) for name in classes]
-        batches = [self.paired.embed_texts(texts[at : at + _TEXT_BATCH]) for at in range(0, len(texts), _TEXT_BATCH)]
-        self.texts = torch.nn.functional.normalize(torch.cat(batches).float())
+        if isinstance(self.vlm, TextMatcher):
+            return
+        self.paired = load_text_encoder(str(args.text_encoder), self.vlm.device)
+        self.texts = embed_candidates(self.paired, {name: [_CLASS_PROMPT.format(name)] for name in classes})
         with torch.no_grad(), gathered(self.vlm.model):  # a text encoder for another tower fails here
             self.paired.embed_states(self.vlm.tower_states([STAND_IN.pixels])[1])
 
     @classmethod
     def check_data(cls, data: Source) -> None:
-        _class_names(data)
+        class_names(data)
 
     def objective(self, rows: list[Row]) -> Objective:
         vlm = self.vlm
         labels = torch.tensor([self._index(row.data.label) for row in rows], device=vlm.device)
+        if isinstance(vlm, TextMatcher):  # its first choices are the classes
+            return lambda pixels, places: _cross_entropy(vlm.logits(vlm.view(pixels, []))[:, 0], labels[places])
+        assert isinstance(vlm, VisionLanguageModel)
         asked = zip(self.prompts(rows), rows, strict=True)
         inputs = [vlm.chat.prompt_inputs(prompt, row.pixels) for prompt, row in asked]
 
@@ -61,8 +64,10 @@ class Tecoa(MinMax):
 
     def _index(self, label: int | str | None) -> int:
         index = self.indices.get(label) if isinstance(label, str) else label
-        if not isinstance(index, int) or not 0 <= index < len(self.texts):
-            raise ValueError(f"TeCoA needs one of the {len(self.texts)} classes in every `label`, and found {label!r}.")
+        if not isinstance(index, int) or not 0 <= index < len(self.indices):
+            raise ValueError(
+                f"TeCoA needs one of the {len(self.indices)} classes in every `label`, and found {label!r}."
+            )
         return index
 
 
@@ -72,7 +77,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.nn.functional.softplus(rivals - logits.gather(1, labels[:, None])[:, 0])
 
 
-def _class_names(data: Source) -> list[str]:
+def class_names(data: Source) -> list[str]:
     """The names that the labels stand for. An indexed dataset's labels are all checked now."""
     names, dataset = data.label_names, data.dataset
     if isinstance(dataset, Dataset) and "label" in data.layout:
