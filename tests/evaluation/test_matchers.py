@@ -7,9 +7,10 @@ from PIL import Image
 from transformers import AutoModel, AutoProcessor
 
 from tests.evaluation.helpers import records, scores, write_rows
-from trl_adpo import evaluate, export
+from trl_adpo import attack, evaluate, export
 from trl_adpo.cli import main
 from trl_adpo.evaluation import load_results
+from trl_adpo.models import wrap
 
 NAMES = ["cat", "dog", "bird", "grass", "red", "blue", "yes", "no", "maybe"]
 TEMPLATES = ["a {} sits", "the {} runs on grass"]
@@ -104,6 +105,12 @@ def test_open_clip_chooses_as_transformers_does(saved, photos, tmp_path, monkeyp
     own = [NAMES[at] for at in (model.encode_image(inputs["pixel_values"]) @ texts.T).argmax(1)]
     results = evaluate(model=folder, **labelled(photos, own), epsilon="48/255", output_dir=tmp_path / "out")
     assert scores(results)["clean"] == 100 > scores(results)["worst 48/255"]
+
+
+def test_a_wrapped_clip_is_attacked_as_its_name_is(saved, photos):
+    wrapped = wrap(AutoModel.from_pretrained(saved("clip")), AutoProcessor.from_pretrained(saved("clip")))
+    first, second = (attack(model, [photos / "0.png"], steps=2)[0] for model in (wrapped, saved("clip")))
+    assert first.tobytes() == second.tobytes()
 
 
 def test_other_texts_do_not_join_an_earlier_run(saved, photos, tmp_path):

@@ -1,6 +1,7 @@
 """What each of test_distributed.py's two processes runs."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests import tiny
 from tests.training import test_matchers
 from tests.training.helpers import PLAIN_SGD, given_pairs, logged, pictures, trainer_for
 
+MATCHER_METHODS = ("adpo", "tecoa")
 GIVEN = {**PLAIN_SGD, "learning_rate": 1e-3, "max_steps": 2}
 
 
@@ -31,19 +33,20 @@ def zero_config(stage):
     }
 
 
-def blended_matcher(model, folder, **settings):
-    """A SigLIP on crops, whose steps are so large that the clean floor must act."""
-    settings |= {"max_steps": 3, "learning_rate": 0.02, "clean_floor": 0.999, "check_photos": 0}
-    trainer = test_matchers.trainer_for(model, folder, pictures(16), **PLAIN_SGD | settings)
+def train_matcher(model, folder, method, **settings):
+    """One step on crops. TeCoA's labels are not the model's own choices, so its clean floor must act."""
+    rows = pictures(16).add_column("label", ["bird", "grass"] * 8)
+    settings |= {"method": method, "max_steps": 1, "learning_rate": 0.1, "clean_floor": 0.9999}
+    trainer = test_matchers.trainer_for(model, folder / f"matcher-{method}", rows, **PLAIN_SGD | settings)
     trainer.train()
     trainer.save_model()
 
 
-def main(model, folder, stage, lora, matcher=None):
+def main(model, folder, stage, lora, matcher):
     folder = Path(folder)
-    if matcher:
+    for method in () if lora else MATCHER_METHODS:
         sharding = {"deepspeed": zero_config(stage)} if stage else {}
-        blended_matcher(matcher, folder / "matcher", per_device_train_batch_size=2, **sharding)
+        train_matcher(matcher, folder, method, per_device_train_batch_size=2, **sharding)
 
     def build(name, dataset, **settings):
         extra = {"peft_config": lora_config() if lora else None, "eval_dataset": dataset}
@@ -95,6 +98,7 @@ def main(model, folder, stage, lora, matcher=None):
         report |= {"untrained": untrained["eval_clean_agreement"], "mode": whole.accelerator.distributed_type.value}
         report["sharded"] = any(hasattr(weight, "ds_id") for weight in whole.model.parameters())
         (folder / "report.json").write_text(json.dumps(report))
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
@@ -106,3 +110,4 @@ def write_photos(folder):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # on a busy machine, a thread of gloo's can outlive the interpreter and abort it

@@ -31,11 +31,12 @@ def launch(*arguments):
 )
 def test_two_ranks_train_evaluate_save_and_resume(saved, tmp_path, stage, lora):
     ranks.write_photos(tmp_path)
-    launch("tests.training.ranks", saved("llava"), tmp_path, stage, lora, "" if lora else saved("siglip"))
-    if not lora:
-        ranks.blended_matcher(saved("siglip"), tmp_path / "matcher-alone")
-        two, one = (HardenedTower.load(tmp_path / name / "tower") for name in ("matcher", "matcher-alone"))
-        assert two.blend == one.blend < 1
+    launch("tests.training.ranks", saved("llava"), tmp_path, stage, lora, saved("siglip"))
+    for method in () if lora else ranks.MATCHER_METHODS:
+        ranks.train_matcher(saved("siglip"), tmp_path / "one", method)
+        two, one = (HardenedTower.load(each / f"matcher-{method}" / "tower") for each in (tmp_path, tmp_path / "one"))
+        assert two.blend == one.blend
+        assert (one.blend < 1) == (method == "tecoa")
         torch.testing.assert_close(two.weights, one.weights, atol=1e-4, rtol=0)
     original, given, whole, resumed = (
         weights(stock(folder, dtype=torch.float32)[0])

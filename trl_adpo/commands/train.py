@@ -82,6 +82,7 @@ def run(arguments: Sequence[str]) -> None:
     _use_every_core(args)
     build = partial(_trainer, data, args, options)
     trainer = dry_run(args, build) if data.dry_run else _train(build())
+    trainer.accelerator.wait_for_everyone()  # a rank that leaves with work in flight can abort
     trainer.accelerator.state.destroy_process_group()
     if collapse := (trainer.check or {}).get("collapse"):
         raise TrainingFailedError(

@@ -9,6 +9,7 @@ from ..files import read_json, read_text
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 _ID_THEN_NAME = re.compile(r"(n\d{8})[\s,;:]+(.+)|(\d+)\s*[\t,;:]\s*(.+)|([^\t]+)\t(.+)")
+_HEADING = re.compile(r"(?i)((class|label|category|display)[ _]?)?names?|class|label|category|description|synonyms")
 _DIGITS = 10
 _BETWEEN_SYNONYMS = re.compile(r"(?<!\d),|,(?!\d)|[;|\u3001\uff0c\uff1b]")
 
@@ -69,6 +70,8 @@ def read_names(path: Path) -> list[str] | dict[str, str]:
     lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
     if path.suffix.lower() == ".csv":
         rows = list(csv.reader(lines, delimiter=max(",;\t", key="".join(lines[:1]).count), skipinitialspace=True))
+        if rows and _HEADING.fullmatch(rows[0][-1].strip()):
+            lines, rows = lines[1:], rows[1:]
         if all(len(row) > 1 for row in rows):
             return {row[0].strip(): ", ".join(filter(None, map(str.strip, row[1:]))) for row in rows}
     pairs = [[part for part in match.groups() if part] for line in lines if (match := _ID_THEN_NAME.fullmatch(line))]

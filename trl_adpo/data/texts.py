@@ -23,7 +23,7 @@ def read_texts(given: Given) -> list[str]:
         if not (path := Path(expanded(values[0]))).is_file():
             raise ValueError(f"`texts` takes a file or at least two texts, and there is no file {values[0]}.")
         values = listed_names(path)
-    texts = list(dict.fromkeys(filter(None, map(str.strip, values))))
+    texts = list(dict.fromkeys(filter(None, map(_tidy, values))))
     if _listed(given) and len(texts) < 2:
         raise ValueError(f"`texts` must give at least two different texts, and it gives {len(texts)}.")
     return texts
@@ -34,7 +34,7 @@ def read_templates(given: Given) -> list[str]:
     templates: list[str] = []
     for value in _listed(given):
         is_file = "{}" not in value and os.path.isfile(expanded(value))  # noqa: PTH113 (a long text is no error)
-        lines = [line.strip() for line in read_text(Path(expanded(value))).splitlines()] if is_file else [value]
+        lines = [_tidy(line) for line in read_text(Path(expanded(value))).splitlines()] if is_file else [value]
         if not any(lines):
             raise ValueError(f"`templates` has {value!r}, which holds no template.")
         if bad := [line for line in lines if line and "{}" not in line]:
@@ -72,6 +72,10 @@ def candidates(names: Iterable[str], templates: Sequence[str], captions: Iterabl
     spoken = {name: name if templates == ["{}"] else next(iter(synonyms(name)), name) for name in names}
     found = {name: tuple(each.replace("{}", spoken[name]) for each in templates) for name in names}
     return found | {caption: (caption,) for caption in captions}
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _listed(given: Given) -> list[str]:

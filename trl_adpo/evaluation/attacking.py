@@ -22,7 +22,7 @@ from ..attacks.tokens import Encoder
 from ..data import require_mostly_usable, spread
 from ..files import Json, atomic_file, expanded, read_json, require_empty, write_json
 from ..images import read_picture, to_image
-from ..models import Prompt, Reply, load_text_encoder
+from ..models import Prompt, Reply, TextMatcher, load_text_encoder
 from ..models.chat import whole_text
 from .attacker import Attacker, load_target, require_whole_gradients, writes_target
 from .batching import Batcher, suitable_dtype
@@ -70,6 +70,7 @@ def attack(
     target = (
         load_target(expanded(model), process_state().device, options) if isinstance(model, str | os.PathLike) else model
     )
+    target = target.encoder if isinstance(target, TextMatcher) else target  # it has no texts to choose among
     paired = load_text_encoder(options.text_encoder, target.device) if options.text_encoder else None
     attacker = Attacker(target, paired, thinking_length=options.max_thinking_length)
     attacks = [attacker.resolve(each, captions is not None) for each in options.named(attack)]

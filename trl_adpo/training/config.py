@@ -137,7 +137,7 @@ class AdPOConfig(PairSettings, DPOConfig):
         own.derive(accelerator_config=copy.deepcopy(self.accelerator_config))
         return own
 
-    def suit_the_tower(self, weights: int, matches_texts: bool) -> None:
+    def suit_the_tower(self, weights: int, matches_texts: bool = False) -> None:
         """A rate that a 22M tower needs to learn quickly wrecks an 86M one, so it falls with the number of weights."""
         if self.learning_rate is None:
             rate = (2800 if matches_texts else 1000) / weights
