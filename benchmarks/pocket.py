@@ -24,14 +24,14 @@ from trl_adpo.files import new_folder, read_json, require_empty, write_json
 from trl_adpo.models.devices import half_precision
 
 FITTING, HELD_OUT = 6000, 1000
-BATCH, ANSWER_LENGTH, WARMUP = 16, 8, AdPOConfig.warmup_steps
+BATCH, ANSWER_LENGTH, WARMUP = 16, 12, AdPOConfig.warmup_steps
 LONGER_STEPS = 100
 PUBLISHED_OPTIMIZER = {"adam_beta1": 0.9, "adam_beta2": 0.95, "weight_decay": 1e-4, "max_grad_norm": 0.0}
 PGD_10 = {"attack_steps": 10, "attack_step_size": 1 / 255, "epsilon_warmup_steps": 0}
 RUNS = {
     "original": {},
     "plain": {"learning_rate": 2.5e-5},
-    "fare": {"method": "fare", **PGD_10, **PUBLISHED_OPTIMIZER, "learning_rate": 6e-5},
+    "fare": {"method": "fare", **PGD_10, **PUBLISHED_OPTIMIZER, "filter_levels": 0, "learning_rate": 6e-5},
     "fare-fast": {"method": "fare", "attack_steps": 2, "learning_rate": 1.8e-4},
     "default": {},
     "default-quarter": {},
@@ -94,7 +94,7 @@ def train_ours(original, folder, photos, clock, options, settings):
         disable_tqdm=True,
         log_completions=False,
         check_photos=0,  # it would go by the number of steps above
-        **settings,
+        **{"clean_floor": 0} | settings,  # it would act after the clock has stopped
     )
     trainer = AdPOTrainer(original, args=args, train_dataset=photos, callbacks=[clock])
     trainer.remove_callback(PrinterCallback)
@@ -116,7 +116,14 @@ def make(name, options):
     # It starts before the model is loaded, so copies and caches count.
     clock = Clock(options.seconds / (4 if name == "default-quarter" else 1))
     train = train_plain if name == "plain" else train_ours
-    train(str(options.output_dir / "original"), folder, unlabelled, clock, options, RUNS[name] | options.settings)
+    train(
+        str(options.output_dir / "original"),
+        folder,
+        unlabelled,
+        clock,
+        options,
+        options.recipes[name] | options.settings,
+    )
     return {"seconds": round(clock.seconds, 1), "steps": clock.steps}
 
 
@@ -142,24 +149,24 @@ def score(name, data, options):
     return scores
 
 
-def parse():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse(runs, description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--output_dir", type=Path, required=True)
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--runs", nargs="+", choices=runs, default=list(runs))
     parser.add_argument("--seconds", type=float, default=300, help="Each run's wall time.")
     parser.add_argument("--seed", type=int, default=0, help="For the hardening. The original is always the same.")
     parser.add_argument("--limit", type=int, default=500, help="Photos to attack. Clean accuracy is on all.")
     parser.add_argument("--tune", action="store_true", help="Score on the held-out training photos.")
     parser.add_argument("--settings", type=json.loads, default={}, help="JSON that overrides the runs' settings.")
     options = parser.parse_args()
+    options.recipes = runs
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     options.bf16 = half_precision(device) == torch.bfloat16
     return options
 
 
-def main():
-    options = parse()
+def compare(options):
     folder, data = options.output_dir, options.data / "test.parquet"
     load_images(data)  # fail before the training, not after it
     setup = {name: getattr(options, name) for name in ("seconds", "seed", "limit", "tune", "settings", "bf16")}
@@ -186,4 +193,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    compare(parse(RUNS, __doc__))

@@ -19,4 +19,6 @@ max_steps: -1
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 16
 crop_side: 0
+tile_share: 0
+filter_levels: 0
 clean_floor: 0

@@ -38,6 +38,8 @@ def config(output_dir, **settings):
         "log_completions": False,
         "check_photos": 0,
         "bf16": False,
+        "filter_levels": 0,
+        "clean_floor": 0,
     }
     return AdPOConfig(str(output_dir), **(defaults | settings))
 

@@ -35,8 +35,8 @@ def zero_config(stage):
 
 def train_matcher(model, folder, method, **settings):
     """One step on crops. TeCoA's labels are not the model's own choices, so its clean floor must act."""
-    rows = pictures(16).add_column("label", ["bird", "grass"] * 8)
-    settings |= {"method": method, "max_steps": 1, "learning_rate": 0.1, "clean_floor": 0.9999}
+    rows = pictures(64).add_column("label", ["bird", "grass"] * 32)
+    settings |= {"method": method, "max_steps": 1, "learning_rate": 0.1, "clean_floor": 0.9999, "filter_levels": 8}
     trainer = test_matchers.trainer_for(model, folder / f"matcher-{method}", rows, **PLAIN_SGD | settings)
     trainer.train()
     trainer.save_model()

@@ -213,8 +213,15 @@ def tower_tokens(model, processor, image):
     return model.model.vision_tower(pixels, output_hidden_states=True).hidden_states[-2][0, 1:]
 
 
-def test_token_weighting_and_the_feature_term(saved, tmp_path):
-    settings = {"lm_token_weighting": True, "feature_weight": 3.0, "loss_weights": [0.0]}
+def distance(model, tokens, anchor, source="both"):
+    project = model.model.multi_modal_projector
+    pairs = {"tokens": (tokens, anchor.detach()), "received": (project(tokens), project(anchor).detach())}
+    return sum((a - b).square().sum() / b.square().sum() for name, (a, b) in pairs.items() if source in (name, "both"))
+
+
+@pytest.mark.parametrize("source", ["both", "received", "tokens"])
+def test_token_weighting_and_the_feature_term(saved, tmp_path, source):
+    settings = {"lm_token_weighting": True, "feature_weight": 3.0, "loss_weights": [0.0], "feature_source": source}
     loss, _, (twin, reference, processor), model = one_batch(saved, tmp_path, given_pairs(), **settings)
 
     terms = []
@@ -223,11 +230,11 @@ def test_token_weighting_and_the_feature_term(saved, tmp_path):
             row_terms(twin, reference, processor, row)[2],
             tower_tokens(reference, processor, row["image"]).detach(),
         )
-        distance = sum(
-            (tower_tokens(twin, processor, row[name]) - anchor).square().sum()
+        moved = sum(
+            distance(twin, tower_tokens(twin, processor, row[name]), anchor, source)
             for name in ("image", "adversarial_image")
         )
-        terms.append(-(log_probs.detach().exp() * log_probs).sum() + 3.0 * distance / anchor.square().sum())
+        terms.append(-(log_probs.detach().exp() * log_probs).sum() + 3.0 * moved)
     assert_same_loss_and_gradient(loss, model, torch.stack(terms).mean(), twin)
 
 
@@ -243,12 +250,12 @@ def test_ties_give_no_preference_gradient(saved, tmp_path, loss_type, mask_ties)
 
 
 @pytest.mark.parametrize("chosen_from", ["reference", "policy"])
-@pytest.mark.parametrize("attack_objective", ["mixed", "features"])
-def test_only_pairs_add_terms_on_the_clean_picture(saved, tmp_path, chosen_from, attack_objective):
+@pytest.mark.parametrize(("attack_objective", "every"), [("mixed", 4), ("features", 4), ("mixed", 0)])
+def test_only_pairs_add_terms_on_the_clean_picture(saved, tmp_path, chosen_from, attack_objective, every):
     (model, processor), (twin, _), (reference, _) = (stock(saved("llava", tower_seed=seed)) for seed in (1, 1, 0))
     settings = {"chosen_from": chosen_from, "attack_objective": attack_objective, "feature_weight": 3.0}
     extra = {"ref_model": reference, "processing_class": processor}
-    trainer = trainer_for(model, tmp_path, extra=extra, mask_ties=False, **settings)
+    trainer = trainer_for(model, tmp_path, extra=extra, mask_ties=False, pair_every=every, **settings)
     rows = list(given_pairs().remove_columns(["chosen", "rejected"]))
     rows[2]["rejected"] = "a dog"  # the first row pairs by its place, and this one because it brings an answer
     loss = trainer.compute_loss(model, read_rows(rows, None))
@@ -264,10 +271,9 @@ def test_only_pairs_add_terms_on_the_clean_picture(saved, tmp_path, chosen_from,
         preference, adversarial = eq_4_and_5(twin, reference, processor, [row])
         anchor = tower_tokens(reference, processor, row["image"]).detach()
         drift, moved = (
-            (tower_tokens(twin, processor, row[name]) - anchor).square().sum() / anchor.square().sum()
-            for name in ("image", "adversarial_image")
+            distance(twin, tower_tokens(twin, processor, row[name]), anchor) for name in ("image", "adversarial_image")
         )
-        terms.append(adversarial + 3 * moved + (preference + 3 * drift) * (place in (0, 2)))
+        terms.append(adversarial + 3 * moved + (preference + 3 * drift) * (place == 2 or (place == 0 and every > 0)))
     assert_same_loss_and_gradient(loss, model, torch.stack(terms).mean(), twin)
 
 
@@ -283,6 +289,6 @@ def test_the_default_attack_is_one_step_up_the_mixed_loss(saved):
     pixels, anchor = inputs["pixel_values"].requires_grad_(), tower_tokens(reference, processor, image)
     moved = model.model.vision_tower(pixels, output_hidden_states=True).hidden_states[-2][0, 1:]
     surprise = cross_entropy(model(**inputs).logits[0, -5:-1], inputs["input_ids"][0, -4:], reduction="sum")
-    (gradient,) = torch.autograd.grad((moved - anchor).square().sum() / anchor.square().sum() + 0.1 * surprise, pixels)
+    (gradient,) = torch.autograd.grad(distance(model, moved, anchor) + 0.1 * surprise, pixels)
     expected = (to_picture(image) + 4 * gradient[0].sign()).clamp(0, 255)
     assert (to_picture(attacked) == expected).float().mean() > 0.999

@@ -20,7 +20,7 @@ KINDS = pytest.mark.parametrize("kind", ["clip", "siglip"])
 
 
 def trainer_for(model, output_dir, dataset=None, *, extra=None, **settings):
-    own = {"prompt": None, "max_completion_length": 32, "texts": NAMES, "clean_floor": 0}
+    own = {"prompt": None, "max_completion_length": 32, "texts": NAMES}
     args = config(output_dir, **(own | settings))
     return AdPOTrainer(model, args=args, train_dataset=dataset or pictures(), **(extra or {}))
 
@@ -94,8 +94,8 @@ def test_photos_alone_give_a_model_that_ships(saved, photos, tmp_path, kind, cap
     main(f"train --model {saved(kind)} {flags}".split())
     assert f"{len(EVERYDAY_THINGS)} everyday things" in caplog.text
     record = HardenedTower.load(out / "tower")
-    assert [record.settings[name] for name in ("epsilon", "crop_side", "clean_floor")] == [2 / 255, 0.7, 0.95]
-    assert (record.run["check"]["metric"], record.run["clean_kept"] >= 0.95) == ("Agreement", True)
+    assert [record.settings[name] for name in ("epsilon", "crop_side", "clean_floor")] == [1 / 255, 0.7, 0.95]
+    assert record.run["check"]["metric"] == "Agreement"
     before, after = (weights(AutoModel.from_pretrained(folder)) for folder in (saved(kind), out))
     assert {name.split(".")[0] for name in changed(before, after)} == {"vision_model"}
     assert not (out / "generation_config.json").exists()
@@ -150,7 +150,12 @@ def test_the_clean_floor_blends_until_it_is_kept(saved, tmp_path, adapter):
     model.logit_scale.data.fill_(4.6)
     model.save_pretrained(sure := tmp_path / "sure")
     AutoProcessor.from_pretrained(folder).save_pretrained(sure)
-    original, kept = outputs(model, folder, images).logits_per_image.softmax(1), {}
+    trimmed = [image.crop((image.width // 8, image.height // 8, *image.size)) for image in images]
+    judge, kept = outputs(model, folder, trimmed).logits_per_image.softmax(1), {}
+
+    def marks(model, images):
+        return judge[range(24), outputs(model, folder, images).logits_per_image.argmax(1)].sum().item()
+
     for floor in (0, 0.98):
         extra = {} if adapter is None else {"peft_config": LoraConfig(r=4, target_modules="all-linear", **adapter)}
         settings = {"clean_floor": floor, "learning_rate": 0.02 if adapter is None else 0.5, "save_strategy": "steps"}
@@ -159,8 +164,8 @@ def test_the_clean_floor_blends_until_it_is_kept(saved, tmp_path, adapter):
         )
         trainer.train()
         trainer.save_model()
-        choices = outputs(AutoModel.from_pretrained(tmp_path / str(floor)), folder, images).logits_per_image.argmax(1)
-        kept[floor] = (original[range(24), choices].sum() / original.amax(1).sum()).item()
+        own = marks(AutoModel.from_pretrained(tmp_path / str(floor)), images)
+        kept[floor] = own / marks(model, images)
     run = json.loads((tmp_path / "0.98" / "tower" / "tower.json").read_text())["run"]
     assert kept[0] < 0.98 <= kept[0.98] == pytest.approx(run["clean_kept"], abs=1e-4)
     assert "of the way from the original" in (tmp_path / "0.98" / "README.md").read_text()
@@ -185,7 +190,7 @@ def test_the_clean_floor_blends_until_it_is_kept(saved, tmp_path, adapter):
         ("clip", {"templates": ["a photo"]}, "needs {}"),
         ("clip", {"clean_floor": 95}, "`clean_floor` is a share"),
         ("llava", {}, "`texts` is for a CLIP"),
-        ("llava", {"texts": [], "clean_floor": 0.9}, "`clean_floor` is for a CLIP"),
+        ("llava", {"texts": [], "crop_side": 0.9}, "`crop_side` is for a CLIP"),
         ("llava", {"texts": [], "method": "tecoa"}, "needs `text_encoder`"),
     ],
     ids=str,

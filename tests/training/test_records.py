@@ -23,7 +23,8 @@ def settings_of(folder):
 
 @pytest.fixture(scope="module")
 def run(saved, tmp_path_factory):
-    trainer = trainer_for(saved("llava"), tmp_path_factory.mktemp("run"), pictures(6), **SAVING, **UNUSUAL)
+    settings = SAVING | UNUSUAL | {"feature_source": "tokens"}  # as in the first release
+    trainer = trainer_for(saved("llava"), tmp_path_factory.mktemp("run"), pictures(6), **settings)
     trainer.train()
     trainer.save_model()
     return Path(trainer.args.output_dir), weights(trainer.model)
@@ -107,7 +108,7 @@ def test_a_checkpoint_of_version_1_resumes_under_its_own_recipe(saved, run, tmp_
     resumed.train(True)
     resumed.save_model()
     assert not changed(run[1], weights(resumed.model))
-    assert resumed.args.max_attack_steps == 1
+    assert (resumed.args.max_attack_steps, resumed.args.filter_levels, resumed.args.clean_floor) == (1, 0, 0)
 
 
 def test_lora_comes_from_the_checkpoint_or_must_match_it(saved, tmp_path):

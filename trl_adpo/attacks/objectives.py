@@ -1,6 +1,7 @@
 """Objectives that go through a vision-language model's projector or language model."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -11,22 +12,17 @@ from .searches import Objective
 _ANSWER_SHARE = 0.1
 
 
-def relative_distances(encodings: Sequence[Encoding], targets: Sequence[Encoding]) -> Tensor:
-    """The tower tokens' squared distances as shares of each target's energy, a scale that all models have.
+def relative_distances(encodings: Sequence[Encoding], targets: Sequence[Encoding], source: str) -> Tensor:
+    """The squared distance of the encodings' `tokens`, of what is `received`, or the sum of `both`."""
+    parts = map(attrgetter, ("tokens", "received") if source == "both" else (source,))
+    return torch.stack([_relative([*map(part, encodings)], [*map(part, targets)]) for part in parts]).sum(0)
 
-    For a CLIP or SigLIP, the squared distance of the unit embeddings is added.
-    """
-    pairs = [
-        (encoding.tokens.float(), target.tokens.float()) for encoding, target in zip(encodings, targets, strict=True)
-    ]
-    energies = torch.stack([target.square().sum() for _, target in pairs]).clamp(min=torch.finfo(torch.float32).tiny)
-    distances = torch.stack([(own - target).square().sum() for own, target in pairs]) / energies
-    turns = [
-        (own.direction - target.direction).square().sum()
-        for own, target in zip(encodings, targets, strict=True)
-        if own.direction is not None and target.direction is not None
-    ]
-    return distances + torch.stack(turns) if turns else distances
+
+def _relative(values: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
+    """Squared distances as shares of each target's energy, a scale that all models have."""
+    energies = torch.stack([target.float().square().sum() for target in targets])
+    distances = [(own.float() - target).square().sum() for own, target in zip(values, targets, strict=True)]
+    return torch.stack(distances) / energies.clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def feature_distance(vlm: AnsweringModel, prompts: Sequence[Prompt], targets: Sequence[Encoding]) -> Objective:
@@ -42,9 +38,13 @@ def feature_distance(vlm: AnsweringModel, prompts: Sequence[Prompt], targets: Se
 
 
 def mixed_loss(
-    vlm: AnsweringModel, prompts: Sequence[Prompt], targets: Sequence[Encoding], answers: Sequence[list[int]]
+    vlm: AnsweringModel,
+    prompts: Sequence[Prompt],
+    targets: Sequence[Encoding],
+    answers: Sequence[list[int]],
+    source: str,
 ) -> Objective:
-    """The tower tokens' relative distance plus a share of the answers' cross-entropy.
+    """The relative distance plus a share of the answers' cross-entropy.
 
     The distance has no slope at the clean picture, so it takes many steps to climb. The answer's loss has one.
     """
@@ -52,7 +52,7 @@ def mixed_loss(
     def objective(pictures: list[Tensor], rows: list[int]) -> Tensor:
         encodings = vlm.view(pictures, [prompts[row] for row in rows])
         likelihood = vlm.score(encodings, [answers[row] for row in rows]).log_probs.sum(1)
-        return relative_distances(encodings, [targets[row] for row in rows]) - _ANSWER_SHARE * likelihood
+        return relative_distances(encodings, [targets[row] for row in rows], source) - _ANSWER_SHARE * likelihood
 
     return objective
 

@@ -32,6 +32,11 @@ class Encoding:
     def prompt_length(self) -> int:
         return len(self.inputs.get("input_ids", ()))
 
+    @property
+    def received(self) -> Tensor:
+        """All that the answer depends on."""
+        return self.features if self.direction is None else self.direction
+
     def detach(self) -> "Encoding":
         direction = None if self.direction is None else self.direction.detach()
         return Encoding(self.inputs, self.features.detach(), self.tokens.detach(), direction)

@@ -29,8 +29,8 @@ class DataCollatorForAdPO:
         model: The model to attack and to ask.
         processor: Its processor.
         ref_model: The original model. By default the reference is the model's tower as it is now.
-        **settings: `AdPOConfig`'s `epsilon`, `attack_steps`, `attack_step_size`, `attack_objective`, `prompt`,
-            `max_completion_length`, `chosen_from`, `max_image_side` and `seed`.
+        **settings: `AdPOConfig`'s `epsilon`, `attack_steps`, `attack_step_size`, `attack_objective`, `feature_source`,
+            `prompt`, `max_completion_length`, `chosen_from`, `max_image_side` and `seed`.
 
     Example:
         >>> collator = DataCollatorForAdPO(model, processor, epsilon=4 / 255)

@@ -61,10 +61,15 @@ class AdPOConfig(PairSettings, DPOConfig):
     crop_side: float | None = option(
         "For a CLIP or SigLIP: train on random crops of this share of its input's side. By default 0.7. 0 is off.", None
     )
-    clean_floor: float | None = option(
-        "For a CLIP or SigLIP: the share of its clean accuracy to keep. By default 0.95. 0 is off.", None
+    tile_share: float | None = option(
+        "For a model that is saved with tiling on: the share of photos that also give a tile. By default 0.25.", None
     )
-    pair_every: int = option("One row in this many becomes a whole preference pair. All train on Eq. 5.", 4)
+    filter_levels: float | None = option(
+        "First make the tower ignore patterns that are fainter than this. By default 8, or 16 for a CLIP. 0 is off.",
+        None,
+    )
+    clean_floor: float | None = option("The share of clean accuracy to keep. By default 0.95. 0 is off.", None)
+    pair_every: int = option("One row in this many becomes a preference pair, or none with 0. All train on Eq. 5.", 4)
     lm_weight: float = option("Lambda: the weight of the chosen answer's loss on the attacked image (Eq. 5).", 1.0)
     lm_token_weighting: bool = option("Weight each token of Eq. 5 by its own detached probability.", False)
     feature_weight: float = option("The weight of the term that holds features near the reference's clean ones.", 20.0)
@@ -166,15 +171,22 @@ class AdPOConfig(PairSettings, DPOConfig):
         self._check_method()
 
     def _check_numbers(self) -> None:
-        for name in ("lm_weight", "feature_weight", "epsilon_warmup_steps", "learning_rate", "check_photos"):
+        for name in (
+            "lm_weight",
+            "feature_weight",
+            "epsilon_warmup_steps",
+            "learning_rate",
+            "check_photos",
+            "filter_levels",
+        ):
             if (value := getattr(self, name)) is not None and not 0 <= float(value) < math.inf:
                 raise ValueError(f"`{name}` must be zero or more, not {value}.")
-        for name in ("crop_side", "clean_floor"):
+        for name in ("crop_side", "tile_share", "clean_floor"):
             if (value := getattr(self, name)) is not None and not 0 <= value <= 1:
                 raise ValueError(f"`{name}` is a share from 0 to 1, such as 0.9, and not {value}.")
-        for name in ("pair_every", "max_attack_steps"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"`{name}` must be at least 1, not {getattr(self, name)}.")
+        for name, least in (("pair_every", 0), ("max_attack_steps", 1)):
+            if getattr(self, name) < least:
+                raise ValueError(f"`{name}` must be at least {least}, not {getattr(self, name)}.")
 
     def _check_losses(self) -> None:
         if isinstance(self.loss_type, str):

@@ -18,7 +18,7 @@ from ..processes import on_first_rank
 from ..shipping.artefact import fingerprint
 from .check import Check, CheckSet
 from .console import print_check
-from .rows import draw_rows
+from .rows import Row, draw_rows, read_rows
 from .sharding import gathered
 
 if TYPE_CHECKING:
@@ -155,6 +155,13 @@ def measuring(trainer: "AdPOTrainer") -> Iterator[None]:
         yield
     random.setstate(states[0])
     np.random.set_state(states[1])
+
+
+def sampled_rows(trainer: "AdPOTrainer", dataset: AnyDataset, count: int) -> Iterator[Row]:
+    """This rank's share of a fixed sample, decoded one by one. Use it while `measuring`."""
+    args = trainer.args
+    for stored in draw_rows(dataset, count, args.seed)[args.process_index :: args.world_size]:
+        yield from trainer.data_collator.prompts.usable(read_rows([stored], args.max_image_side)["rows"]).readable
 
 
 def _metrics(check: Check, prefix: str) -> dict[str, float]:

@@ -17,11 +17,12 @@ from ..models import load_processor, wrap
 from ..models.gradient_check import cut_gradient
 from ..models.loading import is_matcher, require_whole_model, splits_images
 from ..models.tower import find_tower
-from . import matchers
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
+from .defaults import settle_kind
 from .methods import METHODS
 from .methods.adpo import AdPO
+from .offered_texts import roles_for_texts
 from .policy import choose_trained_weights, load_policy
 from .rows import require_usable_rows
 from .sharding import count_weights, gathered, is_sharded
@@ -89,10 +90,10 @@ def suit_the_kind_of_model(args: AdPOConfig, model: str | Model, data: Source, i
     """Settle what differs for a CLIP or SigLIP before any weight is loaded, and say what is used of the data."""
     config = require_whole_model(model, **_loading_arguments(args)) if isinstance(model, str) else model.config
     roles, purpose = METHODS[args.method].roles(data.layout), "to train"
-    matchers.settle(args, data, is_matcher(config), is_resumed)
+    settle_kind(args, data, is_matcher(config), is_resumed)
     if is_matcher(config):
         require_no_conversation(data)
-        roles = roles | matchers.roles_for_texts(args, data)
+        roles = roles | roles_for_texts(args, data)
     elif not any(role in data.layout for role in ("prompt", "question", "messages")):
         purpose += f" with the prompt {args.prompt!r}"
     data.announce(roles, purpose)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from huggingface_hub import CommitInfo
 
 from ..errors import TrainingFailedError
+from ..models.loading import splits_images
 from ..shipping.artefact import HardenedTower
 from ..shipping.card import Artefact, CardDetails
 from .hub import Repository, Uploader
@@ -31,7 +32,10 @@ class Publisher:
         """Without `measure`, it says whether the run has collapsed only if that is known."""
         trainer, args = self.trainer, self.trainer.args
         settings = recipe_of(args, self.own_optimizer) | {"processes": args.world_size, "steps": trainer.history.steps}
-        return trainer.saver.record(settings, trainer.history.recorded() | {"check": trainer.monitor.current(measure)})
+        run = trainer.history.recorded() | {"check": trainer.monitor.current(measure)}
+        if (tiled := splits_images(trainer.vlm.processor)) is not None:
+            run["trained_with_tiling"] = tiled
+        return trainer.saver.record(settings, run)
 
     def checkpoint(self) -> None:
         trainer, args = self.trainer, self.trainer.args

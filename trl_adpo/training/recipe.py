@@ -24,7 +24,6 @@ _INHERITED = (
     *(*_BATCH, "bf16", "seed", "data_seed", "train_sampling_strategy"),
 )
 _ONLY_SHOWN = ("log_completions", "num_completions_to_print", "check_photos")
-_WHEN_UNRECORDED = {"max_attack_steps": 1}  # what version 0.1.0 did
 FIXED_BY_DEEPSPEED = (*_OF_AN_UPDATE, *_BATCH, "bf16")
 FIXED_ONCE_BUILT = ("do_image_splitting",)
 
@@ -46,7 +45,7 @@ def adopt_recipe(args: AdPOConfig, checkpoint: Path, fixed: Collection[str] = ()
     The `fixed` settings are in use already, so they can be compared but no longer changed.
     """
     recorded = HardenedTower.load_record(checkpoint).settings
-    wanted = {name: value for name, value in _WHEN_UNRECORDED.items() if not args.is_given(name)} | recorded
+    wanted = _when_unrecorded(args, recorded) | recorded
     # How a batch is divided, and the precision, may follow the machine.
     wanted |= _same_batch(args, recorded, checkpoint)
     if args.is_given("bf16") or args.fp16 or (recorded["bf16"] and half_precision(args.device) != torch.bfloat16):
@@ -71,6 +70,14 @@ def adopt_recipe(args: AdPOConfig, checkpoint: Path, fixed: Collection[str] = ()
         args.derive(max_steps=read_json(checkpoint / TRAINER_STATE_NAME)["max_steps"])
     args.check()
     return bool(changes)
+
+
+def _when_unrecorded(args: AdPOConfig, recorded: Json) -> Json:
+    """What version 0.1.0 did, before these settings existed. Its runs may go on with the guard."""
+    settings: Json = dict.fromkeys(("crop_side", "tile_share", "filter_levels", "clean_floor"), 0.0)
+    if recorded.get("method", "adpo") == "adpo":
+        settings["feature_source"] = "tokens"
+    return settings if args.is_given("max_attack_steps") else settings | {"max_attack_steps": 1}
 
 
 def _same_batch(args: AdPOConfig, recorded: Json, checkpoint: Path) -> Json:

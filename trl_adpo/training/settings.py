@@ -14,7 +14,7 @@ class PairSettings:
     """How an image becomes a preference pair."""
 
     epsilon: PixelFraction = option(
-        "The attack's L-infinity budget as a fraction of the pixel range. A CLIP's default is half of this.", 4 / 255
+        "The attack's L-infinity budget as a fraction of the pixel range. A CLIP's default is 1/255.", 4 / 255
     )
     attack_steps: int | None = option("PGD steps for each image. By default 1, or 2 for FARE and TeCoA.", None)
     attack_step_size: PixelFraction | None = option("PGD's step. By default 2.5 * epsilon / attack_steps.", None)
@@ -22,6 +22,11 @@ class PairSettings:
         "`mixed` moves the tower's tokens and the chosen answer's loss. `features` is Eq. 1, as published.",
         "mixed",
         choices=["mixed", "features"],
+    )
+    feature_source: str = option(
+        "Where features are compared: as the language model has them `received`, as the tower's `tokens`, or `both`.",
+        "both",
+        choices=["both", "received", "tokens"],
     )
     prompt: Prompts = option("The prompt for rows that bring none, or several to draw from.", DEFAULT_PROMPT)
     max_completion_length: int = option("The most tokens generated for an answer.", 32)
@@ -41,6 +46,8 @@ class PairSettings:
         for name in ("attack_steps", "attack_step_size", "max_completion_length", "max_image_side"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"`{name}` must be more than zero, not {value}.")
+        if self.feature_source not in ("both", "received", "tokens"):
+            raise ValueError(f"`feature_source` must be 'both', 'received' or 'tokens', not {self.feature_source!r}.")
         if self.attack_objective not in ("mixed", "features"):
             raise ValueError(f"`attack_objective` must be 'mixed' or 'features', not {self.attack_objective!r}.")
         if self.chosen_from not in ("reference", "policy"):

@@ -28,13 +28,15 @@ from .clean_floor import hold_clean_floor
 from .collator import DataCollatorForAdPO
 from .config import AdPOConfig
 from .console import shorten_log_lines
-from .crops import cropped
+from .crops import shown
+from .defaults import settle_tiles
 from .history import History
-from .matchers import offer_texts
 from .methods import METHODS, Method
 from .methods.adpo import AdPO
 from .methods.pairs import Examples
 from .monitor import Monitor
+from .offered_texts import offer_texts
+from .patch_filter import filter_patches, settle_filter
 from .policy import compile_tower
 from .publishing import Publisher
 from .rows import STAND_IN, Row, Rows, require_usable_rows
@@ -102,6 +104,7 @@ class AdPOTrainer(HookedDPOTrainer):
         model = preparation.loaded(args, model, quantization_config)
         given_processor = processing_class or (data_collator.vlm.processor if data_collator else None)
         published_processor, processor = preparation.processors(args, given_processor, name)
+        settle_tiles(args, published_processor, processor, checkpoint is not None)
         model = preparation.trainable(args, model, processor, peft_config)
         collator = preparation.bound_collator(args, data_collator, model, processor, ref_model)
         rows = for_loader(self.data)
@@ -109,6 +112,7 @@ class AdPOTrainer(HookedDPOTrainer):
 
         self.vlm, self.stopwatch, self.history = collator.vlm, Stopwatch(args.device), History()
         self.vlm.autocast_dtype = preparation.autocast_dtype(args)
+        settle_filter(args, self.vlm, checkpoint is not None)
         offer_texts(args, self.vlm, self.data)
         self.method: Method = METHODS[args.method](args, collator, self.data)
         self.saver, self.checkpoints = Saver(args, model, collator, published_processor), Checkpoints(self)
@@ -177,18 +181,18 @@ class AdPOTrainer(HookedDPOTrainer):
         if rows is None:
             return self._loss(model, inputs["pairs"], None, return_outputs)
         step = self.state.global_step, self.state.max_steps
-        with cropped(self.vlm, rows.readable or [STAND_IN], self.args, *step) as shown:
-            return self._loss(model, shown, rows, return_outputs)
+        with shown(self.vlm, rows.readable or [STAND_IN], self.args, *step) as views:
+            return self._loss(model, views, rows, return_outputs)
 
     def _loss(
-        self, model: nn.Module, shown: list[Row] | Examples, rows: Rows | None, return_outputs: bool
+        self, model: nn.Module, given: list[Row] | Examples, rows: Rows | None, return_outputs: bool
     ) -> Tensor | tuple[Tensor, dict[str, float]]:
         attack = self.attack_at(self.state.global_step)
         with self.whole_model():
-            if isinstance(shown, list):
-                batch = self.method.prepare(shown, attack)
+            if isinstance(given, list):
+                batch = self.method.prepare(given, attack)
             elif isinstance(self.method, AdPO):
-                batch = self.method.batch_of(shown)
+                batch = self.method.batch_of(given)
             else:
                 raise ValueError(
                     f"`method={self.args.method!r}` uses no pairs. Pass a batch from the trainer's loader."
@@ -220,6 +224,8 @@ class AdPOTrainer(HookedDPOTrainer):
 
     def before_first_step(self) -> None:
         self.monitor.begin()
+        if self.args.filter_levels and not self.history.steps:
+            filter_patches(self)
 
     def before_update(self, gradient_norm: float) -> None:
         history, step = self.history, self.state.global_step + 1

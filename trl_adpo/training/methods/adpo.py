@@ -30,6 +30,7 @@ class AdPO(Method[PreferenceBatch]):
     attack_steps = 1
     own_settings = (
         *("attack_objective", "chosen_from", "pair_every", "lm_weight", "lm_token_weighting", "feature_weight"),
+        "feature_source",
         *("mask_ties", "simpo_gamma", "loss_type", "loss_weights", "beta", "ld_alpha", "use_weighting"),
         *("f_divergence_type", "f_alpha_divergence_coef", "label_smoothing", "discopop_tau"),
     )
@@ -67,7 +68,7 @@ class AdPO(Method[PreferenceBatch]):
         loss = args.lm_weight * parts["loss/adversarial"]
 
         images = [*(each.clean.policy for each in pairs), *(each.attacked.policy for each in rows)]
-        distances = relative_distances(images, [each.clean.reference for each in (*pairs, *rows)])
+        distances = relative_distances(images, [each.clean.reference for each in (*pairs, *rows)], args.feature_source)
         if args.feature_weight:
             parts["loss/feature"] = distances.sum() / len(rows)
             loss = loss + args.feature_weight * parts["loss/feature"]

@@ -79,7 +79,7 @@ class PairMaker:
         """With gradients enabled, the policy's encodings keep their graph, so the loss need not encode again."""
 
         def is_pair(row: Row) -> bool:
-            return bool(row.data.rejected) or row.position % pair_every == 0
+            return bool(row.data.rejected) or (pair_every > 0 and row.position % pair_every == 0)
 
         rows = sorted(rows, key=lambda row: not is_pair(row))
         examples = Examples([self._example(row, is_pair(row)) for row in rows])
@@ -126,7 +126,9 @@ class PairMaker:
             speakers = self.vlm.view(examples.clean, prompts) if from_policy else targets
             self._generate([(each.chosen, by) for each, by in zip(examples.rows, speakers, strict=True)], attack)
         known = self.vlm, prompts, targets
-        objective = mixed_loss(*known, examples.chosen) if is_mixed else feature_distance(*known)
+        objective = (
+            mixed_loss(*known, examples.chosen, self.settings.feature_source) if is_mixed else feature_distance(*known)
+        )
         for example, pixels in zip(examples.rows, attack.run(objective, rows), strict=True):
             example.attacked.pixels = pixels
 

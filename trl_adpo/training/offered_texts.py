@@ -1,4 +1,4 @@
-"""What differs when the model in training is a CLIP or SigLIP: its defaults, and the texts that it chooses among."""
+"""The texts that a CLIP or SigLIP in training chooses among."""
 
 import logging
 from collections.abc import Collection
@@ -22,28 +22,7 @@ from .sharding import gathered
 
 logger = logging.getLogger(__name__)
 
-_DEFAULTS = {"epsilon": 2 / 255, "crop_side": 0.7, "clean_floor": 0.95}
-_OF_MATCHERS = ("texts", "templates", "crop_side", "clean_floor")
-_OF_WRITERS = ("prompt", "max_completion_length", "do_image_splitting", "text_encoder")
 _ROWS_FOR_TEXTS = 1000
-
-
-def settle(args: AdPOConfig, data: Source, matches_texts: bool, is_resumed: bool) -> None:
-    """Refuse the settings of the other kind of model. A new run of a CLIP or SigLIP then gets its defaults."""
-    if not matches_texts:
-        if name := next((name for name in _OF_MATCHERS if getattr(args, name)), None):
-            raise ValueError(f"`{name}` is for a CLIP or SigLIP, and this model writes its answers.")
-        if "text_encoder" in METHODS[args.method].own_settings and args.text_encoder is None:
-            raise ValueError(f"`method={args.method!r}` needs `text_encoder`, the CLIP or SigLIP of the model's tower.")
-        return
-    if name := next(filter(args.is_set, _OF_WRITERS), None):
-        raise ValueError(f"`{name}` does not apply to a CLIP or SigLIP, which takes `texts` and `templates`.")
-    brings_attacks = "adversarial_image" in data.layout
-    if brings_attacks and args.crop_side:
-        raise ValueError("`crop_side` would resize the data's attacked images, and so alter them. Set it to 0.")
-    if not is_resumed:
-        defaults = _DEFAULTS | ({"crop_side": 0.0} if brings_attacks else {})
-        args.derive(**{name: value for name, value in defaults.items() if not args.is_given(name)})
 
 
 def roles_for_texts(args: AdPOConfig, data: Source) -> set[str]:
