@@ -45,12 +45,12 @@ def filter_patches(trainer: "AdPOTrainer") -> None:
     name = _patch_embedding(model.tower) or ""
     layer = model.tower.get_submodule(name)
     with measuring(trainer):
-        size = layer.weight[0].numel()
+        size, shape = layer.weight[0].numel(), tuple(layer.weight.shape[-2:])
         moments, count = torch.zeros(size, size, dtype=torch.float64), 0
         for row in sampled_rows(trainer, trainer.train_dataset, _PHOTOS):
-            patches = _patches(model, layer, row)
+            patches = _patches(model, shape, row)
             moments, count = moments + (patches.T @ patches).cpu(), count + len(patches)
-    moments, count = map(sum, zip(*gather_object([(moments, count)]), strict=True))
+    moments, count = torch.stack(gather_object([moments])).sum(0), sum(gather_object([count]))
     if count < _PATCHES_A_VALUE * size:
         if trainer.args.is_given("filter_levels"):
             raise ValueError(f"`filter_levels` needs {_PATCHES_A_VALUE * size} patches, and the photos give {count}.")
@@ -74,13 +74,13 @@ def _patch_embedding(tower: nn.Module) -> str | None:
     return next((name for name, part in layers if part.kernel_size == part.stride), None)
 
 
-def _patches(model: AnsweringModel, layer: nn.Module, row: Row) -> Tensor:
-    """What the layer reads at each place, as rows. The model's own passes would cost a hundred times as much."""
-    values, shape = model.preprocess.inputs_of(row.pixels)["pixel_values"].to(model.device), layer.weight.shape[1:]
+def _patches(model: AnsweringModel, shape: tuple[int, ...], row: Row) -> Tensor:
+    """What the first layer reads at each place, as rows. The model's own passes would cost a hundred times as much."""
+    values = model.preprocess.inputs_of(row.pixels)["pixel_values"].to(model.device)
     if values.ndim == 2:  # Qwen's processor cuts the patches itself
         return values.float()
     tiles = values.float().flatten(0, -4)
-    return nn.functional.unfold(tiles, shape[1:], stride=shape[1:]).transpose(1, 2).flatten(0, 1)
+    return nn.functional.unfold(tiles, shape, stride=shape).transpose(1, 2).flatten(0, 1)
 
 
 def _one_level(model: AnsweringModel) -> float:
