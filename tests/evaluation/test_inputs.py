@@ -27,6 +27,7 @@ def scored(monkeypatch):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_checkpoint_a_tower_and_an_adapter_equal_the_saved_model(run, saved, photos, tmp_path, lora):
     settings = {"max_steps": 1, "save_steps": 1, "learning_rate": 0.05, "warmup_steps": 0, "max_completion_length": 3}
+    settings["clean_floor"] = 0  # it would blend the saved model, and not the checkpoint
     trainer = AdPOTrainer(
         saved("llava"),
         args=AdPOConfig(str(trained := tmp_path / "trained"), per_device_train_batch_size=2, **settings),

@@ -73,8 +73,12 @@ def test_too_few_photos_leave_the_tower_alone_and_the_record_says_so(saved, tmp_
     trainer.train()
     assert not changed(before, weights(trainer.model))
     assert ("too few photos" in caplog.text, trainer.publisher.record().settings["filter_levels"]) == (True, 0)
+
+
+def test_a_given_cutoff_with_too_few_photos_is_refused_before_the_first_check(saved, tmp_path, caplog):
     with pytest.raises(ValueError, match="`filter_levels` needs 768 patches, and the photos give 64"):
-        trainer_for(saved("llava"), tmp_path, filter_levels=8).train()
+        trainer_for(saved("llava"), tmp_path, filter_levels=8, check_photos=2).train()
+    assert "checks itself" not in caplog.text
 
 
 def test_lora_goes_without_it_and_refuses_it(saved, tmp_path):

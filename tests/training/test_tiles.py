@@ -7,6 +7,7 @@ from datasets import Dataset
 from tests import tiny
 from tests.training.helpers import given_pairs, stock, trainer_for
 from trl_adpo.images import to_picture
+from trl_adpo.shipping.card import model_card
 from trl_adpo.training.crops import shown
 from trl_adpo.training.rows import read_rows
 
@@ -47,6 +48,13 @@ def test_the_card_says_what_was_covered(saved, tmp_path, settings, said):
     trainer.train()
     trainer.save_model()
     assert said in (tmp_path / "README.md").read_text()
+
+
+def test_the_card_says_nothing_of_tiles_that_were_not_recorded(saved, tmp_path):
+    record = trainer_for(saved("smolvlm"), tmp_path, tile_share=0).publisher.record()
+    assert "tiles" in model_card(record, "model", "hardened")
+    del record.run["trained_with_tiling"]
+    assert "tiles" not in model_card(record, "model", "hardened")
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llava", {}), ("smolvlm", {"do_image_splitting": True})])

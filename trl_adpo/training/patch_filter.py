@@ -29,7 +29,7 @@ _PATCHES_A_VALUE = 4  # with fewer, a pattern can look faint only because these 
 
 def settle_filter(args: AdPOConfig, model: AnsweringModel, is_resumed: bool) -> None:
     """A new run gets the filter if its patch embedding is trained."""
-    layer = model.tower.get_submodule(name) if (name := _patch_embedding(model.tower)) else None
+    layer = _patch_embedding(model.tower)
     is_trained = layer is not None and layer.weight.requires_grad
     if args.filter_levels and not is_trained:
         raise ValueError(
@@ -39,11 +39,11 @@ def settle_filter(args: AdPOConfig, model: AnsweringModel, is_resumed: bool) -> 
         args.derive(filter_levels=_LEVELS_TO_MATCH if isinstance(model, TextMatcher) else _LEVELS_TO_WRITE)
 
 
-def filter_patches(trainer: "AdPOTrainer") -> None:
-    """Change the patch embedding in place. Every rank must call this."""
-    model, levels = trainer.vlm, trainer.args.filter_levels or 0
-    name = _patch_embedding(model.tower) or ""
-    layer = model.tower.get_submodule(name)
+def fit_filter(trainer: "AdPOTrainer") -> Tensor | None:
+    """The passband of the training photos, or `None` if the run goes without one. Every rank must call this."""
+    model, levels = trainer.vlm, trainer.args.filter_levels
+    if not levels or trainer.history.steps or (layer := _patch_embedding(model.tower)) is None:
+        return None
     with measuring(trainer):
         size, shape = layer.weight[0].numel(), tuple(layer.weight.shape[-2:])
         moments, count = torch.zeros(size, size, dtype=torch.float64), 0
@@ -57,10 +57,16 @@ def filter_patches(trainer: "AdPOTrainer") -> None:
         if trainer.is_world_process_zero():
             logger.warning("There are too few photos to fit the patch filter, so the run goes without it.")
         trainer.args.derive(filter_levels=0.0)
-        return
-    weight = master_weights(layer)["weight"]
-    passed = weight.flatten(1).double() @ passband(moments / count, levels * _one_level(model))
-    set_master_weights(layer, {"weight": passed.to(weight).view_as(weight)})
+        return None
+    return passband(moments / count, levels * _one_level(model))
+
+
+def filter_patches(tower: nn.Module, band: Tensor | None) -> None:
+    """Change the patch embedding in place. Every rank must call this."""
+    if band is not None and (layer := _patch_embedding(tower)) is not None:
+        weight = master_weights(layer)["weight"]
+        passed = weight.flatten(1).to(band) @ band
+        set_master_weights(layer, {"weight": passed.to(weight).view_as(weight)})
 
 
 def passband(moments: Tensor, cutoff: float) -> Tensor:
@@ -69,9 +75,9 @@ def passband(moments: Tensor, cutoff: float) -> Tensor:
     return patterns * (powers**2 / (powers**2 + cutoff**4)) @ patterns.T
 
 
-def _patch_embedding(tower: nn.Module) -> str | None:
-    layers = ((name, part) for name, part in tower.named_modules() if isinstance(part, nn.Conv2d | nn.Conv3d))
-    return next((name for name, part in layers if part.kernel_size == part.stride), None)
+def _patch_embedding(tower: nn.Module) -> nn.Conv2d | nn.Conv3d | None:
+    layers = (part for part in tower.modules() if isinstance(part, nn.Conv2d | nn.Conv3d))
+    return next((layer for layer in layers if layer.kernel_size == layer.stride), None)
 
 
 def _patches(model: AnsweringModel, shape: tuple[int, ...], row: Row) -> Tensor:

@@ -36,7 +36,7 @@ from .methods.adpo import AdPO
 from .methods.pairs import Examples
 from .monitor import Monitor
 from .offered_texts import offer_texts
-from .patch_filter import filter_patches, settle_filter
+from .patch_filter import filter_patches, fit_filter, settle_filter
 from .policy import compile_tower
 from .publishing import Publisher
 from .rows import STAND_IN, Row, Rows, require_usable_rows
@@ -223,9 +223,9 @@ class AdPOTrainer(HookedDPOTrainer):
         return attack(epsilon, step_size=guard.step_size(args), training_step=step, longer_steps=longer)
 
     def before_first_step(self) -> None:
+        band = fit_filter(self)  # it may refuse the data, so it comes before the long check of the original
         self.monitor.begin()
-        if self.args.filter_levels and not self.history.steps:
-            filter_patches(self)
+        filter_patches(self.vlm.tower, band)
 
     def before_update(self, gradient_norm: float) -> None:
         history, step = self.history, self.state.global_step + 1
