@@ -25,7 +25,6 @@ from trl_adpo.models.devices import half_precision
 
 FITTING, HELD_OUT = 6000, 1000
 BATCH, ANSWER_LENGTH, WARMUP = 16, 12, AdPOConfig.warmup_steps
-LONGER_STEPS = 100
 PUBLISHED_OPTIMIZER = {"adam_beta1": 0.9, "adam_beta2": 0.95, "weight_decay": 1e-4, "max_grad_norm": 0.0}
 PGD_10 = {"attack_steps": 10, "attack_step_size": 1 / 255, "epsilon_warmup_steps": 0}
 RUNS = {
@@ -128,13 +127,12 @@ def make(name, options):
 
 
 def score(name, data, options):
-    def accuracies(part, epsilon, limit, steps=None):
+    def accuracies(part, epsilon, limit):
         results = evaluate(
             model=options.output_dir / name,
             data=data,
             epsilon=epsilon,
             limit=limit,
-            steps=steps,
             half_precision=options.bf16,
             max_completion_length=ANSWER_LENGTH,
             examples=0,
@@ -143,10 +141,7 @@ def score(name, data, options):
         return {row["condition"].removeprefix("quick "): round(row["score"], 2) for row in results["scores"]}
 
     attacked = accuracies("attacked", [2 / 255, 4 / 255], options.limit)
-    scores = {"clean": accuracies("clean", 0, None)["clean"], "2/255": attacked["2/255"], "4/255": attacked["4/255"]}
-    if name == "default" and not options.tune:
-        scores["4/255, 5x steps"] = accuracies("longer", 4 / 255, options.limit, LONGER_STEPS)["4/255"]
-    return scores
+    return {"clean": accuracies("clean", 0, None)["clean"], "2/255": attacked["2/255"], "4/255": attacked["4/255"]}
 
 
 def parse(runs, description):

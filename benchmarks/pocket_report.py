@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from trl_adpo.files import read_json
 
-SCORES = {"clean": "Clean", "2/255": "APGD at 2/255", "4/255": "APGD at 4/255"}
+SCORES = {"clean": "Clean", "2/255": "Attacked at 2/255", "4/255": "Attacked at 4/255"}
 STYLES = {"default": "o-", "fare-fast": "s-", "fare": "D-", "plain": "^-"}
 
 
