@@ -1,15 +1,12 @@
 """Work that one process of several does for all."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-Result = TypeVar("Result")
 
-
-def on_first_rank(state: PartialState, work: Callable[[], Result]) -> Result:
+def on_first_rank[Result](state: PartialState, work: Callable[[], Result]) -> Result:
     """Do `work` on the first rank, and give every rank its result or its refusal. Every rank must call this."""
     outcome: list[Result | Exception | None] = [None]
     if state.is_main_process:

@@ -10,13 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from string import ascii_uppercase
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..images import UnusableRowError
 from ..models.chat import Prompt, text_of
 from .columns import Layout, keyword
-
-Item = TypeVar("Item")
 
 if TYPE_CHECKING:
     Prompts = str | list[str]
@@ -301,7 +299,7 @@ def spread(count: int) -> list[int]:
     return random.Random(0).sample(range(count), min(count, _CHECKED))
 
 
-def require_mostly_usable(items: Iterable[Item], use: Callable[[Item], object], name: str) -> None:
+def require_mostly_usable[Item](items: Iterable[Item], use: Callable[[Item], object], name: str) -> None:
     """Refuse data in which most of up to 200 rows cannot be used. Twelve sound ones in a row are enough."""
     problems, tried = [], 0
     for tried, item in enumerate(items, start=1):

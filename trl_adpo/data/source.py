@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import datasets
 from datasets import Dataset, IterableDataset
@@ -33,7 +33,7 @@ from .splits import TRAINING, choose_split
 
 logger = logging.getLogger(__name__)
 
-AnyDataset: TypeAlias = Dataset | IterableDataset
+type AnyDataset = Dataset | IterableDataset
 _LOOKED_AT = 20
 _BATCH = 256
 
@@ -109,7 +109,7 @@ def has_own_transform(dataset: AnyDataset) -> bool:
 
 def undecoded(dataset: AnyDataset) -> AnyDataset:
     """Stop `datasets` from decoding images itself: one truncated file or bad EXIF tag would end the run."""
-    if not isinstance(dataset, AnyDataset) or has_own_transform(dataset):
+    if not isinstance(dataset, Dataset | IterableDataset) or has_own_transform(dataset):
         return dataset  # a transform expects what it was written for
     for column in _typed_images(dataset):
         kind = dataset.features[column]
@@ -125,7 +125,7 @@ def open_source(source: str | os.PathLike[str] | AnyDataset, options: DataOption
     """Open a path, a Hub name or a dataset, and refuse it if its columns would be misread. No image is decoded."""
     pairs, earlier = parse_mapping(options.columns), {}
     root = Path(options.image_dir).expanduser().absolute() if options.image_dir else None
-    if isinstance(source, AnyDataset):
+    if isinstance(source, Dataset | IterableDataset):
         naming: Naming = "as written"
         dataset, split = source, None
         if isinstance(decoder := has_own_transform(source) and source.format["format_kwargs"]["transform"], Decoder):

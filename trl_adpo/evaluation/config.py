@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING
 
 from datasets import Dataset
 
@@ -29,13 +29,12 @@ _PATHS = (
     *("model", "base_model", "text_encoder", "clip_model", "output_dir", "attacked_dir"),
     *("data", "images", "image_dir", "annotations", "class_names"),
 )
-Item = TypeVar("Item")
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin
 
-    ModelArgument: TypeAlias = str | AnsweringModel | PreTrainedModel | tuple[PreTrainedModel, ProcessorMixin]
-    DataArgument: TypeAlias = str | Dataset
+    type ModelArgument = str | AnsweringModel | PreTrainedModel | tuple[PreTrainedModel, ProcessorMixin]
+    type DataArgument = str | Dataset
 else:
     ModelArgument = DataArgument = str  # all that a command line can give
 
@@ -215,7 +214,7 @@ class EvaluationConfig(_RunSettings):
         named = [self.protocol] if self.protocol else [] if self.attack else ["quick"]
         return [*named, "quick"] if self.is_gated and not {"quick", "standard"} & set(named) else named
 
-    def for_data(self, values: Sequence[Item], number: int) -> Item | None:
+    def for_data[Item](self, values: Sequence[Item], number: int) -> Item | None:
         """The value of a setting that is given once for all data, or once for each."""
         return values[number % len(values)] if values else None
 

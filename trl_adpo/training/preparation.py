@@ -1,7 +1,6 @@
 """From `AdPOTrainer`'s arguments to checked data, a model whose tower can be trained, and its collator."""
 
 import copy
-from typing import TypeAlias
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -27,7 +26,7 @@ from .policy import choose_trained_weights, load_policy
 from .rows import require_usable_rows
 from .sharding import count_weights, gathered, is_sharded
 
-Model: TypeAlias = PreTrainedModel | PeftModel
+type Model = PreTrainedModel | PeftModel
 
 
 def own_settings(args: AdPOConfig | None, model_name: str, collator: DataCollatorForAdPO | None) -> AdPOConfig:

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TypeVar
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -25,7 +24,6 @@ from ..models.devices import sent
 from .rows import NumberedRows, read_rows
 from .sharding import gathered, is_sharded
 
-Result = TypeVar("Result")
 _LOSS_SETTINGS = ("beta", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "label_smoothing")
 
 
@@ -130,7 +128,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         self._train_batch_size = self.args.train_batch_size
         self.accelerator.dataloader_config.data_seed = self.args.data_seed
 
-    def through_wrapper(self, wrapper: nn.Module, function: Callable[[], Result]) -> Result:
+    def through_wrapper[Result](self, wrapper: nn.Module, function: Callable[[], Result]) -> Result:
         """Run `function` as the wrapped model's forward pass, which DDP and DeepSpeed need in order to sync."""
         if wrapper is self.model:
             return function()
@@ -196,7 +194,9 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         finally:
             self.data_collator = collator
 
-    def _get_collator_with_removed_columns(self, data_collator: Result, description: str | None = None) -> Result:
+    def _get_collator_with_removed_columns[Result](
+        self, data_collator: Result, description: str | None = None
+    ) -> Result:
         return data_collator  # the reader decides which columns are used, whatever `remove_unused_columns` says
 
     def _prepare_for_training(

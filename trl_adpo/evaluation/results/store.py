@@ -6,7 +6,6 @@ from collections.abc import Callable
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from accelerate import PartialState
@@ -17,8 +16,6 @@ from ...attacks.tokens import Encoder
 from ...files import Json, atomic_file, read_json, write_json
 from ...images import to_image
 from ...processes import on_first_rank
-
-Result = TypeVar("Result")
 
 
 def process_state() -> PartialState:
@@ -54,7 +51,7 @@ class RunStore:
         self.folder = Path(folder)
         self.state = process_state()
 
-    def once(self, work: Callable[[], Result]) -> Result:
+    def once[Result](self, work: Callable[[], Result]) -> Result:
         """Do `work` on the first rank, and give every rank its result or its refusal."""
         return on_first_rank(self.state, work)
 

@@ -1,7 +1,7 @@
 """What every training method provides."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
@@ -13,10 +13,8 @@ if TYPE_CHECKING:
     from ..collator import DataCollatorForAdPO
     from ..config import AdPOConfig
 
-Batch = TypeVar("Batch")
 
-
-class Method(ABC, Generic[Batch]):
+class Method[Batch](ABC):
     """A way to harden a tower: how a batch is attacked, and the loss that training lowers.
 
     The trainer supplies the rest: data, precision, several devices, checkpoints and the run's own check.
@@ -60,6 +58,7 @@ class Method(ABC, Generic[Batch]):
     @classmethod
     def check_data(cls, data: Source) -> None:
         """Refuse data that it cannot train on. The model is not loaded yet."""
+        return
 
     @abstractmethod
     def prepare(self, rows: list[Row], attack: TrainingAttack) -> Batch:
