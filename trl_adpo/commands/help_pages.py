@@ -4,6 +4,7 @@ The pages are stored, because the settings cannot be imported without torch, whi
 """
 
 import argparse
+import inspect
 import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import MISSING, Field, fields
@@ -48,7 +49,7 @@ def _own_fields(kind: type) -> Iterator[Field]:
     """The most particular class's first, and before those the ones that are required."""
     settings = {setting.name: setting for setting in fields(kind)}
     owners = [each for each in kind.__mro__ if each.__module__.startswith("trl_adpo.")]
-    names = dict.fromkeys(name for each in owners for name in vars(each).get("__annotations__", ()))
+    names = dict.fromkeys(name for each in owners for name in inspect.get_annotations(each))
     ordered = sorted(names, key=lambda name: _default(settings[name]) is not MISSING)
     return (settings[name] for name in ordered)
 
