@@ -3,7 +3,8 @@
     python benchmarks/step.py
 
 The weights are random and every answer has the same length. It runs on a GPU if there is one. All three recipes use a
-float32 tower under bfloat16 autocast, a bfloat16 language model, and no activation checkpointing.
+float32 tower under bfloat16 autocast, a bfloat16 language model, and no activation checkpointing. On a device that only
+emulates bfloat16, they use float32 throughout.
 """
 
 import argparse
@@ -29,10 +30,13 @@ from transformers import (
 
 from trl_adpo import AdPOConfig, AdPOTrainer
 from trl_adpo.demo.shapes import draw_shapes
+from trl_adpo.models.devices import half_precision
 
 PHASES = ("attack", "generation", "scoring")
 PAPER = Path(__file__).parents[1] / "examples/configs/paper.yaml"
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+BF16 = half_precision(DEVICE) == torch.bfloat16
+DTYPE = "bfloat16" if BF16 else "float32"
 SIDE = 224
 RECIPES = {"paper.yaml": yaml.safe_load(PAPER.read_text()), "defaults": {}}
 
@@ -56,8 +60,8 @@ def now():
 
 
 def time_plain(folder, photos, options):
-    model = LlavaForConditionalGeneration.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
-    recipe = plain.PlainAdPO(model, AutoProcessor.from_pretrained(folder), 1e-5, options.answer_length, bf16=True)
+    model = LlavaForConditionalGeneration.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
+    recipe = plain.PlainAdPO(model, AutoProcessor.from_pretrained(folder), 1e-5, options.answer_length, bf16=BF16)
     batches = plain.batches(photos, options.batch_size, seed=0)
     recipe.step(next(batches))
     recipe.seconds.clear()
@@ -85,8 +89,8 @@ def time_ours(folder, photos, options, settings):
     }
     args = AdPOConfig(
         str(folder / "out"),
-        model_init_kwargs={"dtype": "bfloat16"},
-        bf16=True,
+        model_init_kwargs={"dtype": DTYPE},
+        bf16=BF16,
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
@@ -123,7 +127,7 @@ def main():
             gc.collect()
             rows[recipe] = time_ours(Path(name), photos, options, RECIPES[recipe])
 
-    print(f"{DEVICE}, batch {options.batch_size}. A step also holds reading the photos and the optimizer.")
+    print(f"{DEVICE}, {DTYPE}, batch {options.batch_size}. A step also holds reading the photos and the optimizer.")
     print(f"{'':<12}" + "".join(f"{column:>12}" for column in (*PHASES, "step", "speed-up")))
     for recipe, seconds in rows.items():
         cells = [*(seconds[column] for column in (*PHASES, "step")), rows["plain.py"]["step"] / seconds["step"]]
