@@ -155,7 +155,7 @@ def test_a_hub_name_is_streamed(monkeypatch):
         ("a.csv", b"image", "no rows"),
         ("a.csv", b"image,caption\na.png,a cat, asleep", "line 2: a cell has no column name"),
         ("a.csv", b'image,caption\na.png,"a cat', "line 2: not valid CSV"),
-        ("a.json", b'[{"image": "a.png"},\n]', "line 2, column 1"),
+        ("a.json", b'[{"image": "a.png"},\n]', "line 1, column 20.*trailing comma"),
         ("a.tar", b"nothing", "cannot be read as webdataset"),
         ("a.xlsx", b"PK", "not a folder"),
     ],
