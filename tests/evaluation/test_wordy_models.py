@@ -19,7 +19,8 @@ SETTINGS = {"max_completion_length": 10, "examples": 0}
 
 @pytest.mark.parametrize("task", pockets.WORDINGS)
 def test_quick_is_as_strong_as_an_attack_aimed_by_hand(task, tmp_path):
-    data, pictures, words = pockets.write_data(tmp_path / "data", task, 40)
+    # Both attacks leave POPE about a fifth right, where chance alone moves 40 photos by more than the tolerance.
+    data, pictures, words = pockets.write_data(tmp_path / "data", task, 80 if task == "pope" else 40)
     settings = {"model": fitted(task), "data": data, "epsilon": 1 / 255, **SETTINGS}
     results = evaluate(**settings, output_dir=tmp_path / "quick")
     assert results["task"] == task
