@@ -160,3 +160,9 @@ def test_a_log_line_is_short_and_loggers_get_everything(saved, tmp_path, capsys)
     assert lines[0].startswith("step 1/2: loss ")
     assert max(map(len, lines)) <= 100
     assert {"rewards/margins", "time/attack", "grad_norm"} <= set(received)
+
+
+def test_a_refusal_is_all_that_the_process_says(tmp_path):
+    done = subprocess.run([sys.executable, "-m", "trl_adpo", "evaluate"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "error:" in done.stderr.splitlines()[-1]

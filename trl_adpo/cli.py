@@ -1,6 +1,7 @@
 """`trl-adpo` and `python -m trl_adpo`."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -33,6 +34,7 @@ def _imported(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports each of its frozen objects as a leak
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
