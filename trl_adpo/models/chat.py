@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Protocol
 
 import torch
@@ -73,7 +72,7 @@ class Chat:
         marks += [getattr(processor, name, None) for name in ("image_token", "video_token")]
         self._placeholders = {str(mark) for mark in marks if mark}
         self._cache: OrderedDict[tuple[str, int, int], dict[str, Tensor]] = OrderedDict()
-        self._known_spellings = cache(self._spellings)
+        self._known_spellings: dict[str, frozenset[tuple[int, ...]]] = {}  # a cached method cannot be pickled
 
     def prompt_inputs(self, prompt: Prompt, picture: Tensor) -> dict[str, Tensor]:
         """One row's unpadded inputs, less the pixels. They depend on the picture's size alone."""
@@ -141,7 +140,9 @@ class Chat:
         return any(text.casefold() in answer.casefold() for text in (target, respaced))
 
     def spellings(self, text: str) -> frozenset[tuple[int, ...]]:
-        return self._known_spellings(text)
+        if text not in self._known_spellings:
+            self._known_spellings[text] = self._spellings(text)
+        return self._known_spellings[text]
 
     def _spellings(self, text: str) -> frozenset[tuple[int, ...]]:
         """The tokens of `text` in each usual case, after a space and after none. Unknown words give none."""
