@@ -18,6 +18,7 @@ def run_against_a_hub(client, model, tmp_path):
             "HF_ENDPOINT": hub.address,
             "HF_HOME": str(tmp_path / "cache"),
             "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_ETAG_TIMEOUT": "60",
             "HF_HUB_OFFLINE": "0",
             "HF_TOKEN": "",
             "NO_PROXY": "127.0.0.1",

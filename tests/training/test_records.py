@@ -44,7 +44,8 @@ def bare(saved, folder, peft_config=None, **settings):
     ],
     ids=["fare", "ipo"],
 )
-def test_a_resume_takes_its_recipe_from_the_checkpoint(saved, tmp_path, in_config, recipe):
+def test_a_resume_takes_its_recipe_from_the_checkpoint(saved, tmp_path, monkeypatch, in_config, recipe):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})  # precision follows the machine
     whole = trainer_for(saved("llava"), tmp_path / "whole", pictures(6), **SAVING, **UNUSUAL, **recipe)
     whole.train()
     checkpoint = str(tmp_path / "whole" / "checkpoint-2")
