@@ -37,6 +37,18 @@ def test_one_unlucky_batch_does_not_lengthen_it(tmp_path):
     assert watcher.longer_steps(args, 130, 1000)
 
 
+def test_a_low_share_is_acted_on_at_once_in_a_model_that_was_hardened_before(saved, tmp_path):
+    first = trainer_for(saved("llava"), tmp_path / "first", attack_steps=1, max_steps=1)
+    first.train()
+    first.history.guard.best_share = 0.45
+    first.save_model()
+    for model, steps in ((saved("llava"), 1), (str(tmp_path / "first"), 2)):
+        trainer = trainer_for(model, tmp_path / "second", attack_steps=1)
+        trainer.history.guard.observe([Rises(0.15, 1, 24)])
+        trainer.history.guard.decide(trainer.args, 10)
+        assert trainer.history.guard.steps(trainer.args) == steps
+
+
 class Fooled(Fare):
     """From the fourth step on, a first step of the attack loses ground, as it does on a model that has overfitted."""
 

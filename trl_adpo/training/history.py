@@ -2,9 +2,10 @@
 
 import uuid
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from ..files import Json
-from ..shipping.artefact import HardenedTower
+from ..shipping.artefact import FOLDER, RECORD, HardenedTower
 from .divergence import Divergence
 from .guard import AttackGuard
 
@@ -18,6 +19,13 @@ class History:
     guard: AttackGuard = field(default_factory=AttackGuard)
     divergence: Divergence = field(default_factory=Divergence)
     floor: Json = field(default_factory=dict)  # what the clean floor did to the weights in hand
+
+    @classmethod
+    def starting_from(cls, model: str) -> "History":
+        """A hardened model may defeat a short attack from the first step, so its share would never be seen to fall."""
+        tower = Path(model, FOLDER)
+        run = HardenedTower.load_record(tower).run if model and (tower / RECORD).is_file() else {}
+        return cls(guard=AttackGuard(best_share=run.get("guard", {}).get("best_share", 0.0)))
 
     @classmethod
     def of(cls, record: HardenedTower, run_id: str) -> "History":

@@ -110,7 +110,7 @@ class AdPOTrainer(HookedDPOTrainer):
         rows = for_loader(self.data)
         require_usable_rows(rows, "train_dataset", args.max_image_side, collator.prompts.check)
 
-        self.vlm, self.stopwatch, self.history = collator.vlm, Stopwatch(args.device), History()
+        self.vlm, self.stopwatch, self.history = collator.vlm, Stopwatch(args.device), History.starting_from(name)
         self.vlm.autocast_dtype = preparation.autocast_dtype(args)
         settle_filter(args, self.vlm, checkpoint is not None)
         offer_texts(args, self.vlm, self.data)
