@@ -5,8 +5,19 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny; parallelism comes from pytest-xdist
 
 import pytest
+from transformers import set_seed
 
 from tests import tiny
+
+
+def pytest_runtest_setup():
+    """Random weights and inputs must not depend on which tests a worker ran before."""
+    set_seed(0)
+
+
+def pytest_runtest_call():
+    """Nor on whether a shared fixture was made just now."""
+    set_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -142,7 +142,7 @@ def test_an_eva_tower_from_open_clip(tmp_path):
     }
     (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": settings}))
     save_model(open_clip.create_model(f"local-dir:{tmp_path}"), tmp_path / "open_clip_model.safetensors")
-    (attacked,) = attack(f"open_clip:{tmp_path}", tiny.images(1), captions=["a cat"], steps=8)
+    (attacked,) = attack(f"open_clip:{tmp_path}", tiny.images(1), captions=["a cat"], steps=32)
     (noisy,) = attack(f"open_clip:{tmp_path}", tiny.images(1), "noise")
     objective = TokenObjective(load_encoder(str(tmp_path)), PICTURES[:1], ["feature"])
     assert attacked.info["attack"] == "vt"
