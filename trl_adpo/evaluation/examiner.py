@@ -14,6 +14,7 @@ from ..models.chat import whole_text
 from ..models.pixels import to_host
 from .attacker import add_gaussian_noise
 from .samples import Sample
+from .shared_views import SharedViews
 from .tasks import Answer, Task
 
 
@@ -47,7 +48,9 @@ class Examiner:
         return [self.task.prompt_for(sample) for sample in samples]
 
     @torch.no_grad()
-    def observe(self, samples: Sequence[Sample], pictures: Sequence[Tensor], length: int = 0) -> list[Outcome]:
+    def observe(
+        self, samples: Sequence[Sample], pictures: Sequence[Tensor], length: int = 0, views: SharedViews | None = None
+    ) -> list[Outcome]:
         """Every score comes from the 8-bit picture, the stock processor and the weights' own precision.
 
         `length` allows a longer answer than the task's.
@@ -60,7 +63,7 @@ class Examiner:
             seen = [
                 add_gaussian_noise(each, deviation, draws) for each, draws in zip(pictures, generators, strict=True)
             ]
-        return self.read(samples, pictures, self.vlm.view(seen, self.prompts(samples)), length)
+        return self.read(samples, pictures, (views or self.vlm.view)(seen, self.prompts(samples)), length)
 
     @torch.no_grad()
     def read(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -17,6 +18,7 @@ from .evaluation_sets import EvaluationSet
 from .examiner import Examiner, Outcome
 from .results.store import RunStore
 from .samples import Sample
+from .shared_views import SharedViews
 from .trials import ProtocolRun
 
 
@@ -80,9 +82,14 @@ class Scorer:
         waiting = (index for index in self.store.share(len(self.data.samples)) if self._missing(index))
         self.batcher.run(self._score_batch, waiting, self.picture, self._skip)
 
+    @cached_property
+    def _views(self) -> SharedViews:
+        return SharedViews(self.examiner.vlm)
+
     def _score_batch(self, pictures: dict[int, Tensor]) -> None:
         samples = [self.data.samples[index] for index in pictures]
-        clean = dict(zip(pictures, self.examiner.observe(samples, list(pictures.values())), strict=True))
+        outcomes = self.examiner.observe(samples, list(pictures.values()), views=self._views)
+        clean = dict(zip(pictures, outcomes, strict=True))
         missing = {index: self._missing(index) for index in pictures}
         for condition in self.data.conditions:
             self._score(condition, {at: keys[condition] for at, keys in missing.items() if condition in keys}, clean)
