@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -18,6 +19,16 @@ def pytest_runtest_setup():
 def pytest_runtest_call():
     """Nor on whether a shared fixture was made just now."""
     set_seed(0)
+
+
+def pytest_runtest_logstart():
+    """What outlives a test is mostly imported code. Sweeping it again and again would be a quarter of a short test."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports each of its frozen objects as a leak
 
 
 @pytest.fixture(scope="session")

@@ -13,12 +13,13 @@ from trl_adpo.demo.shapes import draw_shapes
 from trl_adpo.evaluation import evaluate
 
 
-def test_the_demo_hardens_a_tower_that_also_protects_a_larger_model(tmp_path, capsys):
+def test_the_demo_hardens_a_tower_that_also_protects_a_larger_model(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("trl_adpo.demo.quick_start._HELD_OUT", 32)  # attacking all 100 is half of the demo's time
     main(["demo", "--output_dir", str(demo := tmp_path / "demo")])
     summary = json.loads((demo / "summary.json").read_text())
     assert summary["original"]["attacked"] <= 0.1
     assert summary["hardened"]["attacked"] >= 0.8
-    assert summary["hardened"]["clean"] >= summary["original"]["clean"] - 0.02 > 0.9
+    assert summary["hardened"]["clean"] >= summary["original"]["clean"] - 1 / 32 > 0.9
     assert "hardened" in capsys.readouterr().out
     assert Image.open(demo / "before-after.png").width > 500
     assert "<h1>" in (demo / "report.html").read_text()
