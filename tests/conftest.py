@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -9,6 +10,8 @@ import pytest
 from transformers import set_seed
 
 from tests import tiny
+
+multiprocessing.set_forkserver_preload(["trl_adpo.training.trainer"])  # or each data loader's worker imports it anew
 
 
 def pytest_runtest_setup():

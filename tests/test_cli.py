@@ -16,6 +16,7 @@ from trl_adpo.commands import help_pages, train
 from trl_adpo.commands.parsing import parse
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+UNCOMPILED = Path(__file__).parent / "training" / "uncompiled.py"
 QUICK = [
     "--max_steps",
     "2",
@@ -83,12 +84,11 @@ def test_train_evaluates_saves_and_resumes(saved, photos, tmp_path):
 
 @pytest.mark.parametrize(
     "launcher",
-    [[], ["--config_file", EXAMPLES / "accelerate" / "zero3.yaml", "--num_processes", "2"]],
+    [[], ["--config_file", EXAMPLES / "accelerate" / "zero3.yaml", "--num_processes", "2", UNCOMPILED]],
     ids=["plain", "zero3"],
 )
-def test_the_example_script_under_accelerate(saved, photos, tmp_path, launcher, monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    command = [sys.executable, "-m", "accelerate.commands.launch", *launcher, "--main_process_port", str(free_port())]
+def test_the_example_script_under_accelerate(saved, photos, tmp_path, launcher):
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", str(free_port()), *launcher]
     command += [
         EXAMPLES / "train.py",
         "--config",

@@ -59,7 +59,7 @@ def test_fare_follows_its_equation(saved, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["classes", "text", "stream", "streamed file"])
-def test_tecoa_follows_its_equation(saved, tmp_path, form):
+def test_tecoa_follows_its_equation(saved, tmp_path, form, monkeypatch):
     rows, (model, processor) = labelled(given_pairs(), form == "text"), stock(saved("llava"))
     clip, words = AutoModel.from_pretrained(saved("clip")), AutoTokenizer.from_pretrained(saved("clip"))
     texts = words([f"This is a photo of a {name}." for name in CLASSES], return_tensors="pt")
@@ -70,6 +70,7 @@ def test_tecoa_follows_its_equation(saved, tmp_path, form):
     if form == "stream":
         rows = rows.to_iterable_dataset()
     elif form == "streamed file":
+        monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0.2)  # 5 s after each shuffled pass
         rows.to_parquet(tmp_path / "rows.parquet")
         rows = load_images(tmp_path / "rows.parquet", streaming=True).shuffle(0)
     trainer = trainer_for(saved("llava"), tmp_path / "out", rows, **settings)

@@ -18,8 +18,8 @@ from trl_adpo.shipping import HardenedTower
 def launch(*arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
     command += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", "-m", *map(str, arguments)]
-    environment = {"CUDA_VISIBLE_DEVICES": "", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | environment) as launcher:
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment) as launcher:
         try:
             assert launcher.wait(timeout=300) == 0
         finally:
@@ -31,7 +31,7 @@ def launch(*arguments):
 )
 def test_two_ranks_train_evaluate_save_and_resume(saved, tmp_path, stage, lora):
     ranks.write_photos(tmp_path)
-    launch("tests.training.ranks", saved("llava"), tmp_path, stage, lora, saved("siglip"))
+    launch("tests.training.uncompiled", ranks.__file__, saved("llava"), tmp_path, stage, lora, saved("siglip"))
     for method in () if lora else ranks.MATCHER_METHODS:
         ranks.train_matcher(saved("siglip"), tmp_path / "one", method)
         two, one = (HardenedTower.load(each / f"matcher-{method}" / "tower") for each in (tmp_path, tmp_path / "one"))
