@@ -199,6 +199,7 @@ def gemma3():
         image_token_index=words.image_token_id,
         boi_token_index=words.boi_token_id,
         eoi_token_index=words.eoi_token_id,
+        tie_word_embeddings=False,  # or it repeats the prompt's last token, whatever the picture
     )
     return config, processor
 
