@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub import is_offline_mode
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
@@ -42,6 +43,7 @@ def test_a_family_trains_checks_itself_and_is_evaluated(saved, photos, tmp_path,
     assert not any(row["faulty"] for row in results["scores"])
 
 
+@pytest.mark.skipif(is_offline_mode(), reason="Stock transformers downloads its kernels.")
 def test_a_given_model_loses_its_hub_kernels(saved, device):
     model, processor = stock(saved("llava"), device_map={"": device})
     assert cut_gradient(wrap(model, processor), is_dead_cut=True) is None
